@@ -1,0 +1,1 @@
+"""Baton's stages and what they share. Nothing here is public API: use the command line."""

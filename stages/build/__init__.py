@@ -1,0 +1,1 @@
+"""Rewards -> preference pairs. No torch."""

@@ -1,0 +1,1 @@
+"""Config, tables, the artifact store, the plan and the worker protocol. No torch."""

@@ -1,0 +1,72 @@
+"""Reading a YAML config and its `key=value` overrides."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+
+from stages.core.config import Config
+from stages.core.config_errors import explain
+from stages.core.errors import InputError
+from stages.core.text import decode_text
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    try:
+        text = decode_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. `baton init` writes a config to start from.") from None
+    values = _parse_yaml(text, str(path))
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: expected settings, one `key: value` a line.")
+    _fill_bare_sections(values, text)
+    for override in overrides:
+        values = _apply(values, override)
+    try:
+        return Config.model_validate(values, context={"folder": path.absolute().parent})
+    except ValidationError as error:
+        raise InputError("\n".join(f"{path}: {problem}" for problem in explain(error))) from None
+
+
+def _parse_yaml(text: str, name: str) -> Any:
+    """YAML 1.2, where `1e-5` is a number, `no` is a word and a repeated key is an error."""
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{name}{line}: {error.problem}") from None
+    except (YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{name}: not valid YAML: {error}") from None
+
+
+def _fill_bare_sections(values: dict[str, Any], text: str) -> None:
+    """`train:` with nothing under it asks for the defaults; only `train: null` leaves the stage out."""
+    for key, node in YAML(typ="safe", pure=True).compose(text).value:
+        if key.value in ("generate", "score", "build", "train", "evaluate", "checks", "launcher"):
+            values[key.value] = {} if node.value == "" else values[key.value]
+
+
+def _apply(values: dict[str, Any], override: str) -> Any:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"{override!r} is not an override. Write key=value, as in train.beta=0.05.")
+    value = _parse_yaml(text, f"override {key}")
+
+    # Copies on the way down, so that a YAML alias of the changed part keeps its value.
+    def replaced(node: Any, parts: list[str]) -> Any:
+        if not parts:
+            return value
+        head, *rest = parts
+        if isinstance(node, list):
+            if not head.isdecimal() or int(head) >= len(node):
+                raise InputError(f"override {key}: {head!r} is not a position in a list of {len(node)}.")
+            return [replaced(item, rest) if at == int(head) else item for at, item in enumerate(node)]
+        if node is not None and not isinstance(node, dict):
+            raise InputError(f"override {key}: {node!r} is a value, with no key {head!r} under it.")
+        node = node or {}
+        return {**node, head: replaced(node.get(head), rest)}
+
+    return replaced(values, key.split("."))

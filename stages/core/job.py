@@ -1,0 +1,136 @@
+"""Running one task: the only code path from a stage to a committed artifact."""
+
+import importlib.metadata
+import logging
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from stages.core.activity import Heartbeat
+from stages.core.manifest import InputEntry, Manifest, RowCounts, digest_files
+from stages.core.plan import Task
+from stages.core.run import Run
+from stages.core.store import Draft
+from stages.core.tables import Row, Table
+
+log = logging.getLogger("baton")
+
+_LIBRARIES = ("pyarrow", "torch", "transformers", "tokenizers", "accelerate", "deepspeed", "vllm")
+
+
+class Job:
+    """What a stage is handed: the task's inputs, a folder for its output, and ways to report."""
+
+    def __init__(self, run: Run, task: Task) -> None:
+        self.run, self.task = run, task
+        self.step, self.inputs = task.step, task.inputs
+        self.draft = Draft(run.store, task.step.shelf, task.key)
+        self.heartbeat = Heartbeat(run.store, task)
+        self.rows = RowCounts()
+        self.summary: dict[str, Any] = {}
+        self.notes: dict[str, str] = {}
+        self.warnings: dict[str, str] = {}
+
+    @property
+    def folder(self) -> Path:
+        return self.draft.folder
+
+    def read(self, role: str, table: Table) -> list[Row]:
+        return table.rows(self.run.store, self.inputs[role])
+
+    def count(self, *, read: int, kept: int, dropped: Iterable[str] = ()) -> None:
+        """Account for every row: `dropped` holds one reason for each that was not kept."""
+        reasons = Counter(dropped)
+        if read != kept + reasons.total():
+            raise AssertionError(f"{read} rows read, but {kept} kept and {dict(reasons)} dropped")
+        self.rows = RowCounts(read=read, kept=kept, dropped=dict(sorted(reasons.items())))
+
+    def progress(self, done: int, total: int) -> None:
+        self.heartbeat.activity.done, self.heartbeat.activity.total = done, total
+
+    def note(self, topic: str, message: str) -> None:
+        self.notes[topic] = message
+        log.info("%s", message)
+
+    def warn(self, topic: str, message: str) -> None:
+        self.warnings[topic] = message
+        log.warning("warning: %s", message)
+
+
+class Stage:
+    """A stage performs many jobs. Whatever it keeps between them is only a cache."""
+
+    is_leader = True  # of several ranks, the one that writes and commits
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def warm_up(self) -> None:
+        """Load what can be loaded before the first task, so that bad settings fail early."""
+
+    def perform(self, job: Job) -> None:
+        raise NotImplementedError
+
+    def wait_for_ranks(self) -> None:
+        """Return once every rank has got here."""
+
+
+def execute(stage: Stage, task: Task) -> None:
+    job = Job(stage.run, task)
+    if stage.is_leader:
+        log.info("%s: started, key %s", task.step.name, task.key)
+        with job.heartbeat:
+            manifest = _perform_and_commit(stage, job)
+        log.info("%s: done in %.1f s, in %s", task.step.name, manifest.seconds, manifest.prefix)
+    else:
+        stage.perform(job)
+    stage.wait_for_ranks()
+
+
+def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
+    task, draft = job.task, job.draft
+    started = time.time()
+    try:
+        stage.perform(job)
+        files = draft.seal()
+    except BaseException:
+        draft.discard()
+        raise
+    committed = draft.commit(
+        Manifest(
+            name=task.step.name,
+            key=task.key,
+            attempt=task.attempt,
+            prefix=draft.prefix,
+            digest=digest_files(files),
+            files=files,
+            inputs={
+                role: InputEntry(name=made.name, key=made.key, digest=made.digest)
+                for role, made in task.inputs.items()
+            },
+            settings=task.step.settings,
+            libraries=_library_versions(),
+            rows=job.rows,
+            summary=job.summary,
+            notes=job.notes,
+            warnings=job.warnings,
+            started=started,
+            seconds=time.time() - started,
+        )
+    )
+    if committed.prefix == draft.prefix:
+        draft.release()
+    else:
+        draft.discard()
+    return committed
+
+
+def _library_versions() -> dict[str, str]:
+    versions = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    try:
+        return {"baton": importlib.metadata.version("baton-rlhf"), **versions}
+    except importlib.metadata.PackageNotFoundError:  # run from a checkout that was never installed
+        return versions

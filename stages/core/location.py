@@ -1,0 +1,109 @@
+"""A file or folder on any fsspec file system, with the few operations that object stores also have."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from stages.core.errors import InputError
+
+
+def cache_folder() -> Path:
+    """Where remote checkpoints are copied to be loaded."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton"
+    return Path(os.environ.get("BATON_CACHE") or default)
+
+
+@dataclass(frozen=True)
+class Location:
+    fs: Any
+    path: str
+
+    @classmethod
+    def parse(cls, url: str) -> Location:
+        if "://" not in url:
+            return cls(LocalFileSystem(), str(Path(url).expanduser().absolute()))
+        try:
+            # A cached listing would hide what other workers have written.
+            fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"{url}: {error}") from None
+        return cls(fs, path.rstrip("/"))
+
+    def __truediv__(self, name: str) -> Location:
+        return Location(self.fs, f"{self.path}/{name}")
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    def exists(self) -> bool:
+        return bool(self.fs.exists(self.path))
+
+    def read(self) -> bytes:
+        return bytes(self.fs.cat_file(self.path))
+
+    def read_if_present(self) -> bytes | None:
+        try:
+            return self.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, data: bytes) -> None:
+        """Replace the file. A reader sees the old content or the new, never a part."""
+        if self.is_local:
+            self._publish(data, os.replace)
+        else:
+            self.fs.pipe_file(self.path, data)
+
+    def create(self, data: bytes) -> bool:
+        """Write the file unless it exists. Of several racing writers, exactly one gets True."""
+        try:
+            if self.is_local:
+                # fsspec's local "create" mode checks and then writes, which lets two writers win.
+                self._publish(data, os.link)
+            else:
+                self.fs.pipe_file(self.path, data, mode="create")
+        except OSError:
+            # Object stores disagree on which error a lost race is.
+            if self.exists():
+                return False
+            raise
+        return True
+
+    def download(self, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = _sibling(target)
+        try:
+            self.fs.get_file(self.path, str(partial))
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        if self.exists():
+            self.fs.rm(self.path, recursive=True)
+
+    def _publish(self, data: bytes, put_in_place: Callable[[Path, Path], None]) -> None:
+        target = Path(self.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = _sibling(target)
+        try:
+            partial.write_bytes(data)
+            put_in_place(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _sibling(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}")

@@ -1,0 +1,102 @@
+"""Starting stage processes and ranks, and making sure that they end with their parent."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from stages.core.config import Config
+from stages.core.errors import InputError
+
+RENDEZVOUS = "BATON_RENDEZVOUS"
+_PARENT = "BATON_PARENT_PID"
+_NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+
+
+def disable_telemetry() -> None:
+    for name, value in _NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
+
+
+def stage_command(config: Config, stage: str, arguments: Sequence[str]) -> list[str]:
+    python = config.interpreter(stage) or sys.executable
+    if shutil.which(python) is None:
+        raise InputError(f"{'generate' if stage == 'prepare' else stage}.python: cannot run {python}")
+    # -P keeps the user's own files in the current folder from shadowing libraries.
+    return [python, "-P", "-m", f"stages.{stage}", *arguments]
+
+
+def child_environment() -> dict[str, str]:
+    environment = {**os.environ, _PARENT: str(os.getpid()), "PYTHONUNBUFFERED": "1"}
+    checkout = Path(__file__).parents[2]
+    if (checkout / "pyproject.toml").exists():
+        paths = [str(checkout), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return environment
+
+
+def process_exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass  # it exists, and is another user's
+    return True
+
+
+def end_with_parent() -> None:
+    """If Baton started this process, end it when its parent ends, however that happens."""
+    parent = os.environ.pop(_PARENT, None)
+    if parent is None:
+        return
+
+    pid = int(parent)
+    is_direct = os.getppid() == pid  # not so if the stage's `python` is a wrapper script
+
+    def watch() -> None:
+        while os.getppid() == pid if is_direct else process_exists(pid):
+            time.sleep(0.25)
+        if os.getpgrp() == os.getpid():  # a worker leads its own group, which holds all that it started
+            os.killpg(os.getpid(), signal.SIGKILL)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def run_ranks(command: Sequence[str], count: int) -> int:
+    """Run `command` once per rank on this machine. The first failure ends them all.
+
+    The ranks meet through a file, so two runs cannot clash over a port and nothing listens off loopback.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, cores // count)),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    with tempfile.TemporaryDirectory(prefix="baton-ranks-") as folder:
+        shared = defaults | child_environment()
+        shared |= {RENDEZVOUS: f"file://{folder}/meet", "WORLD_SIZE": str(count), "LOCAL_SIZE": str(count)}
+        ranks = [
+            subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+            for rank in range(count)
+        ]
+        try:
+            while True:
+                codes = [rank.poll() for rank in ranks]
+                if failed := next((code for code in codes if code), None):
+                    return failed if failed > 0 else 128 - failed
+                if None not in codes:
+                    return 0
+                time.sleep(0.1)
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.wait()

@@ -1,0 +1,162 @@
+"""Pinning what a run reads from outside (data, models, templates, reward code) by its content."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from stages.core.config import Config, RewardModelConfig
+from stages.core.errors import InputError
+from stages.core.hashing import digest_bytes, digest_json, digest_stream
+from stages.core.location import Location, cache_folder
+from stages.core.python_source import digest_sources
+
+# Pickled weights are left out on purpose: loading them runs code.
+_WEIGHT_FILES = ["*.safetensors"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+
+SourceKind = Literal["file", "model", "python"]
+
+
+class Pin(BaseModel):
+    digest: str  # of the content; for a hub model, its commit
+    stamp: str = ""  # sizes and times of the files: while they hold, a large source is not read again
+
+
+def pin_sources(config: Config, known: Mapping[str, Pin]) -> dict[str, Pin]:
+    pins = {}
+    for key, kind, source in _sources(config):
+        try:
+            pins[source] = _pin(kind, source, known.get(source))
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
+        except OSError as error:
+            raise InputError(f"{key}: cannot read {source}: {error}") from None
+    return pins
+
+
+def read_pinned(source: str, pin: Pin) -> bytes:
+    data = Location.parse(source).read()
+    if digest_bytes(data) != pin.digest:
+        raise changed_during_run(source)
+    return data
+
+
+def changed_during_run(source: str) -> InputError:
+    return InputError(f"{source} changed after the run started. Run the command again to use it as it is.")
+
+
+def model_folder(source: str, pin: Pin, *, weights: bool = True) -> Path:
+    """A local folder that holds the pinned model, downloaded if need be."""
+    patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
+    if _is_on_hub(source):
+        from huggingface_hub import snapshot_download
+
+        return Path(
+            snapshot_download(
+                source.partition("@")[0],
+                revision=pin.digest,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*", "consolidated*"],
+            )
+        )
+    folder = Location.parse(source)
+    if _pin("model", source, pin).digest != pin.digest:
+        raise changed_during_run(source)
+    if folder.is_local:
+        return Path(folder.path)
+    copy = cache_folder() / "models" / pin.digest
+    for name in model_files(folder):
+        if _matches(name, patterns) and not (copy / name).exists():
+            (folder / name).download(copy / name)
+    return copy
+
+
+def model_files(folder: Location) -> list[str]:
+    names = (path.rstrip("/").rpartition("/")[2] for path in folder.fs.ls(folder.path, detail=False))
+    return sorted(name for name in names if _matches(name, _SMALL_FILES + _WEIGHT_FILES))
+
+
+def _sources(config: Config) -> Iterator[tuple[str, SourceKind, str]]:
+    """Local files come first, so that a mistyped path is reported before any download."""
+    yield "data.train", "file", config.data.train
+    if config.data.eval:
+        yield "data.eval", "file", config.data.eval
+    yield from _template("data", config.data.chat_template)
+    for index, scorer in enumerate(config.score.scorers if config.score else []):
+        key = f"score.scorers.{index}"
+        if isinstance(scorer, RewardModelConfig):
+            yield from _template(key, scorer.chat_template)
+            yield f"{key}.model", "model", scorer.model
+        else:
+            yield f"{key}.function", "python", scorer.file
+    yield "model", "model", config.model
+
+
+def _template(section: str, setting: str) -> Iterator[tuple[str, SourceKind, str]]:
+    if setting not in ("auto", "none"):
+        yield f"{section}.chat_template", "file", setting
+
+
+def _pin(kind: SourceKind, source: str, known: Pin | None) -> Pin:
+    if kind == "model" and _is_on_hub(source):
+        # A run keeps the commit it started with, wherever the branch moves.
+        return known or Pin(digest=_hub_commit(source))
+    location = Location.parse(source)
+    if not location.exists():
+        raise InputError(f"{source} does not exist")
+    if kind != "model" and location.fs.isdir(location.path):
+        raise InputError(f"{source} is a folder, not a file")
+    if kind == "python":
+        return Pin(digest=digest_sources(Path(source)))
+    files = _checked_model_files(location) if kind == "model" else {"": location}
+    stamp = digest_json({name: _stamp(file) for name, file in files.items()})
+    if known and known.stamp == stamp:
+        return known
+    digests = {name: _digest(file) for name, file in files.items()}
+    return Pin(digest=digest_json(digests) if kind == "model" else digests[""], stamp=stamp)
+
+
+def _checked_model_files(folder: Location) -> dict[str, Location]:
+    names = model_files(folder) if folder.fs.isdir(folder.path) else []
+    if "config.json" not in names:
+        raise InputError(f"{folder} is not a Hugging Face model folder: it has no config.json")
+    if not any(_matches(name, _WEIGHT_FILES) for name in names):
+        raise InputError(f"{folder} has no .safetensors weights, and Baton loads no other kind")
+    return {name: folder / name for name in names}
+
+
+def _stamp(file: Location) -> Any:
+    if not file.is_local:
+        return str(file.fs.ukey(file.path))
+    status = Path(file.path).stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _digest(file: Location) -> str:
+    with file.fs.open(file.path, "rb") as stream:
+        return digest_stream(stream)
+
+
+def _hub_commit(source: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    name, _, revision = source.partition("@")
+    try:
+        # Falls back on the local cache without a network. A snapshot's folder is named after its commit.
+        return Path(hf_hub_download(name, "config.json", revision=revision or None)).parent.name
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{source} is not a folder beside the config, and the Hugging Face hub did not serve it: {reason}"
+        ) from None
+
+
+def _is_on_hub(source: str) -> bool:
+    return "://" not in source and not Path(source).is_absolute()
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)

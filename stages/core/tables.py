@@ -1,0 +1,115 @@
+"""The Parquet tables that stages exchange. docs/architecture.md describes the columns."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stages.core.errors import StageError
+from stages.core.manifest import FORMAT_VERSION, Manifest, check_format_version
+from stages.core.store import Store
+
+Row = dict[str, Any]
+
+_TOKENS = pa.list_(pa.int32())
+_LOGPROBS = pa.list_(pa.float32())
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: Mapping[str, Any]
+
+    def with_columns(self, columns: Mapping[str, Any]) -> "Table":
+        return Table(self.name, {**self.columns, **columns})
+
+    def write(self, folder: Path, rows: Sequence[Row], shard: int = 0, **metadata: str) -> None:
+        metadata = {"format_version": str(FORMAT_VERSION), **metadata}
+        table = pa.Table.from_pylist(list(rows), pa.schema(self.columns, metadata=metadata))
+        pq.write_table(table, folder / f"{self.name}-{shard:05d}.parquet", compression="zstd")
+
+    def shards(self, store: Store, manifest: Manifest) -> Iterator[list[Row]]:
+        for name in sorted(manifest.files):
+            if name.startswith(f"{self.name}-"):
+                table = pq.ParquetFile(pa.BufferReader(store.read(manifest, name))).read(use_threads=False)
+                check_format_version(int(table.schema.metadata[b"format_version"]), name)
+                yield table.to_pylist()
+
+    def rows(self, store: Store, manifest: Manifest) -> list[Row]:
+        return [row for shard in self.shards(store, manifest) for row in shard]
+
+
+def index_by(column: str, rows: Iterable[Row]) -> dict[str, Row]:
+    """Rows by their id, which is how tables are joined."""
+    index: dict[str, Row] = {}
+    for row in rows:
+        if index.setdefault(row[column], row) is not row:
+            raise StageError(f"{column} {row[column]} occurs twice, so the rows cannot be joined.")
+    return index
+
+
+def group_by(column: str, rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """Rows by a shared id, in the order of the ids and not of the rows."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row[column], []).append(row)
+    return dict(sorted(groups.items()))
+
+
+PROMPTS = Table(
+    "prompts",
+    {
+        "prompt_id": pa.string(),
+        "prompt_json": pa.string(),
+        "prompt_token_ids": _TOKENS,
+        "is_chat": pa.bool_(),
+        # JSON, because users' columns may change type from row to row.
+        "extra_json": pa.string(),
+    },
+)
+ROLLOUTS = Table(
+    "rollouts",
+    {
+        "sample_id": pa.string(),
+        "prompt_id": pa.string(),
+        "sample_index": pa.int32(),
+        "seed": pa.int64(),
+        "policy_version": pa.int32(),
+        "prompt_token_ids": _TOKENS,
+        "completion_token_ids": _TOKENS,
+        "sampler_logprobs": _LOGPROBS,
+        "completion": pa.string(),
+        "finish_reason": pa.string(),
+        "ends_in_stop_token": pa.bool_(),
+    },
+)
+VALUES = Table("values", {"sample_id": pa.string(), "value": pa.float64(), "error": pa.string()})
+SCORES = Table(
+    "scores",
+    {"sample_id": pa.string(), "reward": pa.float64(), "reason": pa.string()},
+)
+PAIRS = Table(
+    "pairs",
+    {
+        "iteration": pa.int32(),
+        "prompt_id": pa.string(),
+        "chosen_id": pa.string(),
+        "rejected_id": pa.string(),
+        "margin": pa.float64(),
+    },
+)
+DROPPED = Table("dropped", {"id": pa.string(), "reason": pa.string()})
+REFERENCE = Table("reference", {"sample_id": pa.string(), "reference_logprobs": _LOGPROBS})
+METRICS = Table("metrics", {"step": pa.int32(), "epoch": pa.int32()})
+
+
+def scores_table(scorers: Iterable[str]) -> Table:
+    kinds = {"score": pa.float64(), "error": pa.string()}
+    return SCORES.with_columns({f"{what}/{name}": kind for name in scorers for what, kind in kinds.items()})
+
+
+def metrics_table(names: Iterable[str]) -> Table:
+    return METRICS.with_columns({name: pa.float64() for name in names if name not in METRICS.columns})

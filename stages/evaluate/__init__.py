@@ -1,0 +1,1 @@
+"""Held-out rollouts and rewards -> figures with intervals. No torch."""

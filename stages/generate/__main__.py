@@ -1,0 +1,3 @@
+from stages.core.worker import main
+
+main("generate")

@@ -1,0 +1,1 @@
+"""What a person reads: progress, status, summaries and exports. No torch."""

@@ -1,0 +1,1 @@
+"""Rollouts -> each scorer's values -> rewards."""

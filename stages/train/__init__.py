@@ -1,0 +1,1 @@
+"""Pairs and a policy -> the next policy."""

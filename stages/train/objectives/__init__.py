@@ -1,0 +1,1 @@
+"""One file per loss. A loss is a pure function that returns a sum."""
