@@ -51,6 +51,9 @@ class Job:
     def progress(self, done: int, total: int) -> None:
         self.heartbeat.activity.done, self.heartbeat.activity.total = done, total
 
+    def advance(self, count: int) -> None:
+        self.heartbeat.activity.done += count
+
     def note(self, topic: str, message: str) -> None:
         self.notes[topic] = message
         log.info("%s", message)

@@ -23,6 +23,9 @@ class RowCounts(BaseModel):
     kept: int = 0
     dropped: dict[str, int] = {}
 
+    def describe_drops(self) -> str:
+        return ", ".join(f"{count} {reason}" for reason, count in self.dropped.items())
+
 
 class InputEntry(BaseModel):
     name: str

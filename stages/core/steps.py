@@ -195,4 +195,6 @@ def _evaluation(run: Run, policy: int) -> Iterator[Step]:
             needs["first_scores"] = Need(step="eval-score/0")
         name = f"evaluate/{policy}"
         settings = _settings(None, seed=config.seed)
-        yield Step(kind="evaluate", name=name, shelf=name, policy=policy, held_out=True, needs=needs, **settings)
+        yield Step(
+            kind="evaluate", name=name, shelf=name, policy=policy, held_out=True, needs=needs, **settings
+        )

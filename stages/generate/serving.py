@@ -1,0 +1,96 @@
+"""Choosing an engine, keeping it on the right policy, and proving that it is."""
+
+import importlib.util
+from typing import Any
+
+import torch
+
+from stages.core.errors import StageError, missing_extra
+from stages.core.job import Job
+from stages.core.run import Run
+from stages.generate.engine import Engine
+from stages.generate.transformers_engine import TransformersEngine
+from stages.generate.vllm_engine import VllmEngine
+from stages.models.agreement import Gap, gap_limit
+from stages.models.loading import dtype_name, resolve_dtype
+
+
+def choose_engine(setting: str) -> tuple[str, str]:
+    """The engine's name, and why it was chosen."""
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    if setting == "vllm" and not has_vllm:
+        raise missing_extra("vllm", "generate.engine=vllm")
+    if setting != "auto":
+        return setting, "as configured"
+    if not has_vllm:
+        return "transformers", "auto: vLLM is not installed"
+    if not torch.cuda.is_available():
+        return "transformers", "auto: there is no GPU for vLLM"
+    return "vllm", "auto: found vLLM and a GPU"
+
+
+class PolicyServer:
+    def __init__(self, run: Run, tokenizer: Any) -> None:
+        self.run = run
+        config = run.config
+        self.name, self.why = choose_engine(config.generate.engine)
+        dtype = resolve_dtype(config.generate.dtype)
+        self.dtype = dtype_name(dtype)
+        self.engine: Engine
+        if self.name == "vllm":
+            folder = run.model_folder(config.model, weights=False)
+            share = config.generate.gpu_memory_utilization
+            self.engine = VllmEngine(folder, dtype, share, config.trust_remote_code)
+        else:
+            self.engine = TransformersEngine(
+                tokenizer, dtype, config.generate.batch_size, config.trust_remote_code
+            )
+        self._serving: str | None = None
+        self._max_length = 0
+
+    def serve(self, job: Job, max_length: int) -> Engine:
+        """The engine, holding the job's policy.
+
+        A train manifest records the new policy's log-probs for a few tokens; the engine must repeat them.
+        """
+        trained = job.inputs.get("policy")
+        digest = self.run.policy_digest(trained)
+        can_stay = self._serving is not None and max_length <= self._max_length
+        if can_stay and digest == self._serving:
+            return self.engine
+        self._serving = None
+        folder = self.run.policy_folder(trained)
+        if can_stay and trained:
+            probe = trained.summary["probe"]
+            before = self.engine.probe(probe["token_ids"])
+            self.engine.swap(folder)
+            after = self.engine.probe(probe["token_ids"])
+            # A small update hides inside the tolerance, but it cannot leave every bit as it was.
+            problem = "its log-probs did not change" if after == before else self._disagreement(job, after)
+            if problem is None:
+                self._serving = digest
+                job.summary["weights"] = "swapped"
+                return self.engine
+            job.warn("swap", f"{self.name} was restarted, because after a weight swap {problem}")
+
+        self._max_length = max(max_length, self._max_length)
+        self.engine.start(folder, self._max_length)
+        job.summary["weights"] = "loaded"
+        if trained and (
+            problem := self._disagreement(job, self.engine.probe(trained.summary["probe"]["token_ids"]))
+        ):
+            raise StageError(
+                f"{self.name} does not serve the policy made by {trained.name}, even freshly started: {problem}. "
+                "It holds stale weights, or implements this model differently from transformers."
+            )
+        self._serving = digest
+        return self.engine
+
+    def _disagreement(self, job: Job, logprobs: list[float]) -> str | None:
+        summary = job.inputs["policy"].summary
+        gap = Gap.between(logprobs, summary["probe"]["logprobs"])
+        job.summary["probe_gap"] = gap.mean
+        limit = gap_limit(self.run.config.checks, self.dtype, summary["dtype"])
+        if gap.exceeds(limit):
+            return f"its log-probs differ from the trainer's by {gap}, above checks.max_logprob_gap = {limit}"
+        return None

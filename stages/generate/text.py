@@ -1,0 +1,33 @@
+"""The text of a response. Scorers read it; the trainer never does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_CONTEXT_TOKENS = 6
+
+
+def decode(tokenizer: Any, token_ids: Sequence[int]) -> str:
+    return str(tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def decode_continuation(tokenizer: Any, prompt: Sequence[int], response: Sequence[int]) -> str:
+    """Decoded after the prompt's end, because many tokenizers drop the space that starts a text."""
+    context = prompt[-_CONTEXT_TOKENS:]
+    before, whole = decode(tokenizer, context), decode(tokenizer, [*context, *response])
+    return whole[len(before) :] if whole.startswith(before) else decode(tokenizer, response)
+
+
+def ends_in_stop_string(tokenizer: Any, prompt: Sequence[int], response: list[int], stops: list[str]) -> bool:
+    """Called after every token, so it decodes only as many as a stop string can span."""
+    span = max(len(stop.encode()) for stop in stops) + 1
+    context = response[:-span][-_CONTEXT_TOKENS:] or prompt
+    tail = decode_continuation(tokenizer, context, response[-span:])
+    return any(stop in tail for stop in stops)
+
+
+def cut_at_stop_string(text: str, stops: list[str], include: bool) -> str:
+    found = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
+    if not found:
+        return text
+    end, start = min(found)
+    return text[: end if include else start]

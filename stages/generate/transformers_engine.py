@@ -1,0 +1,142 @@
+"""Sampling with transformers: each prompt is prefilled once, and finished rows leave the batch."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.core.errors import InputError, StageError
+from stages.generate.engine import Progress, Request, Sample, Sampling
+from stages.generate.text import ends_in_stop_string
+from stages.models.loading import load_causal_lm, local_device
+
+
+class TransformersEngine:
+    def __init__(self, tokenizer: Any, dtype: torch.dtype, batch_size: int, trust_remote_code: bool) -> None:
+        self.tokenizer, self.dtype = tokenizer, dtype
+        self.batch_size, self.trust_remote_code = batch_size, trust_remote_code
+        self.device = local_device()
+        self.model: Any = None
+
+    def start(self, folder: Path, max_length: int) -> None:
+        self.swap(folder)
+
+    def swap(self, folder: Path) -> None:
+        self.model = None  # free the old weights first
+        self.model = load_causal_lm(folder, self.dtype, self.trust_remote_code).to(self.device)
+
+    @torch.inference_mode()
+    def probe(self, token_ids: list[int]) -> list[float]:
+        ids = torch.tensor(token_ids, device=self.device)
+        logits = self.model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+        return list(logits.float().log_softmax(-1).gather(-1, ids[1:, None])[:, 0].tolist())
+
+    def sample(
+        self, requests: Sequence[Request], sampling: Sampling, progress: Progress
+    ) -> list[list[Sample]]:
+        results: dict[int, list[Sample]] = {}
+        for batch in self._batches(requests):
+            samples = iter(self._sample_batch([requests[index] for index in batch], sampling, progress))
+            results |= {index: [next(samples) for _ in requests[index].seeds] for index in batch}
+        return [results[index] for index in range(len(requests))]
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+        """Whole groups of like length, so that little is padding."""
+        order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
+        groups = max(1, self.batch_size // len(requests[0].seeds))
+        return (order[start : start + groups] for start in range(0, len(order), groups))
+
+    @torch.inference_mode()
+    def _sample_batch(self, requests: list[Request], sampling: Sampling, progress: Progress) -> list[Sample]:
+        owners = [index for index, request in enumerate(requests) for _ in request.seeds]
+        seeds = [seed for request in requests for seed in request.seeds]
+        # Each sample has its own random numbers, whatever shares its batch.
+        uniform = np.stack([np.random.default_rng(seed).random(sampling.max_new_tokens) for seed in seeds])
+        draws = torch.from_numpy(uniform).to(self.device)
+        tokens: list[list[int]] = [[] for _ in seeds]
+        logprobs: list[list[float]] = [[] for _ in seeds]
+        stopped: set[int] = set()
+
+        batch = _CachedBatch(self.model, [request.prompt for request in requests], self.device)
+        logits = batch.logits[batch.select(owners)]
+        active = list(range(len(seeds)))
+        for position in range(sampling.max_new_tokens):
+            picked, picked_logprobs = _draw(logits, draws[active, position], sampling)
+            for row, token, logprob in zip(active, picked.tolist(), picked_logprobs.tolist(), strict=True):
+                tokens[row].append(token)
+                logprobs[row].append(logprob)
+                if self._stops(requests[owners[row]].prompt, tokens[row], sampling):
+                    stopped.add(row)
+                    progress(1)
+            going = [place for place, row in enumerate(active) if row not in stopped]
+            if not going or position + 1 == sampling.max_new_tokens:
+                break
+            if len(going) < len(active):
+                picked, active = picked[batch.select(going)], [active[place] for place in going]
+            logits = batch.advance(picked)
+        progress(len(seeds) - len(stopped))
+        return [
+            Sample(tokens[row], logprobs[row], "stop" if row in stopped else "length")
+            for row in range(len(seeds))
+        ]
+
+    def _stops(self, prompt: list[int], response: list[int], sampling: Sampling) -> bool:
+        if response[-1] in sampling.stop_token_ids:
+            return True
+        return bool(sampling.stop) and ends_in_stop_string(self.tokenizer, prompt, response, sampling.stop)
+
+
+class _CachedBatch:
+    """Left-padded rows and their key-value cache."""
+
+    def __init__(self, model: Any, prompts: list[list[int]], device: torch.device) -> None:
+        self.model, self.device = model, device
+        width = max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        padding = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
+        self.mask = (torch.arange(width, device=device) >= padding[:, None]).long()
+        self.cache: Any = None
+        self.logits = self._forward(ids)
+
+    def select(self, rows: list[int]) -> Tensor:
+        """Keep these rows; one that is named several times is copied."""
+        index = torch.tensor(rows, device=self.device)
+        self.cache.reorder_cache(index)
+        self.mask = self.mask[index]
+        return index
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+        return self._forward(tokens[:, None])
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        positions = (self.mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        output = self.model(
+            input_ids=ids,
+            attention_mask=self.mask,
+            position_ids=positions,
+            past_key_values=self.cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        self.cache = getattr(output, "past_key_values", None)
+        if self.cache is None:
+            raise InputError("This model keeps no key-value cache, so it needs generate.engine=vllm.")
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+
+def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """[rows, vocabulary], [rows] -> a token and its log-prob per row, by inverting the CDF."""
+    logprobs = sampling.distribution.logprobs(logits)
+    if logprobs[:, 0].isnan().any():
+        raise StageError("The policy's logits are not finite: its weights are broken, or overflow its dtype.")
+    if sampling.distribution.temperature == 0:
+        picked = logprobs.argmax(-1, keepdim=True)
+    else:
+        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+        picked = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    return picked[:, 0], logprobs.gather(-1, picked)[:, 0]

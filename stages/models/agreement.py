@@ -1,0 +1,32 @@
+"""Measuring how far two sets of log-probs for the same tokens lie apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stages.core.config import ChecksConfig
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Of absolute differences: errors of opposite sign must not cancel."""
+
+    mean: float
+    p99: float
+    max: float
+
+    @classmethod
+    def between(cls, first: Sequence[float], second: Sequence[float]) -> "Gap":
+        gaps = np.abs(np.subtract(first, second))
+        return cls(float(gaps.mean()), float(np.quantile(gaps, 0.99)), float(gaps.max()))
+
+    def exceeds(self, limit: float) -> bool:
+        return not self.mean <= limit  # NaN exceeds every limit
+
+    def __str__(self) -> str:
+        return f"{self.mean:.2g} per token on average (p99 {self.p99:.2g}, max {self.max:.2g})"
+
+
+def gap_limit(checks: ChecksConfig, *dtypes: str) -> float:
+    return checks.max_logprob_gap or (0.002 if set(dtypes) == {"float32"} else 0.15)

@@ -1,0 +1,41 @@
+"""What a model's config files say about it, without loading its weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from stages.core.errors import InputError
+
+
+def load_model_config(folder: Path, trust_remote_code: bool) -> Any:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder}: its config.json does not load: {error}") from None
+
+
+def context_length(model_config: Any) -> int | None:
+    length = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None
+
+
+def generation_settings(folder: Path) -> dict[str, Any]:
+    file = folder / "generation_config.json"
+    return json.loads(file.read_bytes()) if file.exists() else {}
+
+
+def stop_token_ids(folder: Path, model_config: Any, tokenizer: Any, extra: list[int]) -> list[int]:
+    """Every id that ends a response. A model's three files often name different ones."""
+    text_config = model_config.get_text_config()
+    if outside := [token for token in extra if token >= text_config.vocab_size]:
+        raise InputError(f"generate.stop_token_ids: {outside} lie outside the model's vocabulary.")
+    named = (
+        tokenizer.eos_token_id,
+        generation_settings(folder).get("eos_token_id"),
+        getattr(text_config, "eos_token_id", None),
+        extra,
+    )
+    ids = [token for value in named for token in (value if isinstance(value, list) else [value])]
+    return list(dict.fromkeys(token for token in ids if token is not None and token < text_config.vocab_size))

@@ -1,0 +1,82 @@
+"""Switching on chunked logits and packing, as far as a model is shown to give the same log-probs."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stages.models.logprobs import LogprobModel
+from stages.models.packing import Group, Layout
+from stages.models.sampling import Distribution
+
+Forward = Callable[[Sequence[Group], Distribution], Sequence[Tensor]]
+
+# Mean gap per token. Rounding stays well below these; a wrong mask or scale goes well above.
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
+
+
+def choose_fast_path(model: LogprobModel, forward: Forward, *, packing: bool, flex: bool) -> str:
+    """Set the model to its fastest right path, and return a line that says which it is.
+
+    `forward` calls the model, through DeepSpeed if that holds it.
+    """
+    groups = _probe_groups(model.lm.config.get_text_config().vocab_size)
+
+    def probe() -> Tensor:
+        with torch.no_grad():
+            return torch.cat(list(forward(groups, Distribution())))
+
+    plain = probe()
+
+    def objection() -> str | None:
+        try:
+            gap = (probe() - plain).abs().mean().item()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model that cannot take these inputs fails in its own way
+            return f"a probe raised {type(error).__name__}"
+        return None if gap <= _TOLERANCE[model.dtype] else f"a probe was off by {gap:.2g} per token"
+
+    model.chunks_logits = True
+    head_objection = objection()
+    model.chunks_logits = head_objection is None
+    logits = f"the model's own full logits ({head_objection})" if head_objection else "chunked logits"
+
+    reason = _mask_obstacle(model.lm.config.get_text_config()) if packing else "train.packing is off"
+    if reason is None:
+        attention = model.lm.config._attn_implementation
+        layouts: list[Layout] = ["flex", "dense"] if flex and model.lm._supports_flex_attn else ["dense"]
+        for layout in layouts:
+            model.layout = layout
+            if layout == "flex":
+                model.lm.set_attn_implementation("flex_attention")
+            if (reason := objection()) is None:
+                mask = "FlexAttention" if layout == "flex" else "a dense mask"
+                return f"training packed, with shared prompts, {mask} and {logits}"
+            model.lm.set_attn_implementation(attention)
+    model.layout = "padded"
+    return f"training padded, not packed ({reason}), with {logits}"
+
+
+def _mask_obstacle(config: Any) -> str | None:
+    """What a short probe cannot be trusted to find: a custom mask replaces the model's own windows."""
+    kinds = getattr(config, "layer_types", None) or getattr(config, "attention_layers", None)
+    if special := sorted(set(kinds or ()) - {"full_attention", "attention", "global"}):
+        return f"the model has {', '.join(special)} layers"
+    # Some models list layer types and apply their window to every layer all the same.
+    if getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True):
+        return "the model has a sliding window"
+    if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
+        return "the model uses ALiBi"
+    if any(hasattr(config, name) for name in ("state_size", "mamba_d_state", "conv_kernel", "lru_width")):
+        return "the model has recurrent layers"
+    return None
+
+
+def _probe_groups(vocabulary: int) -> list[Group]:
+    """Each response repeats its prompt, so that what a token can see changes its log-prob a lot."""
+    draw = random.Random(0)
+    prompts = [[draw.randrange(vocabulary) for _ in range(length)] for length in (5, 7)]
+    return [Group(prompt, [prompt, prompt[:3], prompts[0]]) for prompt in prompts]

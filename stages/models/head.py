@@ -1,0 +1,103 @@
+"""Log-probs from hidden states, never holding the logits of more than one chunk of tokens.
+
+Shapes: N tokens, H hidden size, V vocabulary.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stages.models.sampling import Distribution
+
+
+class ChunkedHead(nn.Module):
+    """Shares the output layer's parameters, and repeats what the model does to logits after that layer.
+
+    Being one module, called once a pass, it is gathered once by ZeRO-3 however many chunks a rank has.
+    """
+
+    def __init__(self, model: Any, chunk_tokens: int) -> None:
+        super().__init__()
+        layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        self.weight, self.bias = layer.weight, getattr(layer, "bias", None)
+        self.chunk_tokens = chunk_tokens
+        self.cap: float | None = getattr(config, "final_logit_softcapping", None)  # Gemma
+        multiplier = getattr(config, "logit_scale", None) or 1.0  # Cohere
+        self.scale: float = multiplier / (getattr(config, "logits_scaling", None) or 1.0)  # Granite
+
+    def forward(self, hidden: Tensor, targets: Tensor, distribution: Distribution) -> Tensor:
+        """[N, H], [N] -> [N] in fp32."""
+        if distribution.is_truncated and torch.is_grad_enabled():
+            raise ValueError("A truncated distribution is for checking a sampler; it has no gradient.")
+        logprobs: Tensor = _Logprobs.apply(hidden, self.weight, self.bias, targets, self, distribution)
+        return logprobs
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = F.linear(hidden, self.weight, self.bias)
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.cap:
+            logits = torch.tanh(logits / self.cap) * self.cap
+        return logits.float()
+
+    def chunks(self, count: int) -> list[slice]:
+        return [slice(start, start + self.chunk_tokens) for start in range(0, count, self.chunk_tokens)]
+
+
+class _Logprobs(torch.autograd.Function):
+    """Keeps no logits for the backward pass, which makes each chunk's again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        head: ChunkedHead,
+        distribution: Distribution,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, targets)
+        ctx.head, ctx.temperature = head, distribution.temperature or 1.0
+        return torch.cat(
+            [
+                pick_logprobs(head.logits(hidden[chunk]), targets[chunk], distribution)
+                for chunk in head.chunks(len(hidden))
+            ]
+        )
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        """d log p(y) / dz = (onehot(y) - softmax(z / T)) / T, then back through the cap and the scale."""
+        hidden, targets = ctx.saved_tensors
+        head: ChunkedHead = ctx.head
+        weight = head.weight
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        bias_grad = weight.new_zeros(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for chunk in head.chunks(len(hidden)):
+            logits = head.logits(hidden[chunk])
+            grad = (logits / ctx.temperature).softmax(-1)
+            grad[torch.arange(len(grad), device=grad.device), targets[chunk]] -= 1
+            grad *= upstream[chunk, None] * (-head.scale / ctx.temperature)
+            if head.cap:
+                grad *= 1 - (logits / head.cap).square()
+            if bias_grad is not None:
+                bias_grad += grad.sum(0)
+            grad = grad.to(weight.dtype)
+            hidden_grad[chunk] = grad @ weight
+            if weight_grad is not None and weight.dtype == torch.float32:
+                weight_grad.addmm_(grad.T, hidden[chunk])
+            elif weight_grad is not None:
+                weight_grad += grad.T @ hidden[chunk]
+        parameter_grads = (
+            None if grad is None else grad.to(weight.dtype) for grad in (weight_grad, bias_grad)
+        )
+        return hidden_grad, *parameter_grads, None, None, None
+
+
+def pick_logprobs(logits: Tensor, targets: Tensor, distribution: Distribution) -> Tensor:
+    """[N, V], [N] -> [N]."""
+    return distribution.logprobs(logits, keep=targets).gather(-1, targets[:, None])[:, 0]

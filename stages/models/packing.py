@@ -1,0 +1,119 @@
+"""Laying out groups of responses as model inputs: packed behind a shared prompt, or padded."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Layout = Literal["flex", "dense", "padded"]
+
+_FLEX_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Group:
+    prompt: Sequence[int]
+    responses: Sequence[Sequence[int]]
+
+
+# Run by a rank with no work, because every rank must make the same number of passes.
+FILLER = Group([0], [[0, 0]])
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Any]  # keyword arguments of the model
+    predictors: Tensor  # [response tokens] the flat position whose output predicts each one
+    targets: Tensor  # [response tokens]
+    lengths: list[int]  # of the responses, group after group
+
+
+def token_cost(groups: Sequence[Group], layout: Layout) -> int:
+    """Positions that go through the model. A response's last token predicts nothing, so it is left out."""
+    if layout == "padded":
+        rows = [len(group.prompt) + len(response) - 1 for group in groups for response in group.responses]
+        return len(rows) * max(rows)
+    return sum(len(group.prompt) + sum(len(response) - 1 for response in group.responses) for group in groups)
+
+
+def lay_out(groups: Sequence[Group], layout: Layout, device: torch.device, dtype: torch.dtype) -> Batch:
+    if layout == "padded":
+        inputs, predictors = _pad(groups, device)
+    else:
+        inputs, predictors = _pack(groups, layout == "flex", device, dtype)
+    responses = [response for group in groups for response in group.responses]
+    return Batch(
+        inputs=inputs,
+        predictors=torch.tensor(predictors, device=device),
+        targets=torch.tensor([token for response in responses for token in response], device=device),
+        lengths=[len(response) for response in responses],
+    )
+
+
+def _pad(groups: Sequence[Group], device: torch.device) -> tuple[dict[str, Any], list[int]]:
+    """One row per response, padded on the right, where no causal model can see it."""
+    rows = [
+        (group.prompt, [*group.prompt, *response[:-1]]) for group in groups for response in group.responses
+    ]
+    width = max(len(ids) for _, ids in rows)
+    predictors = [
+        row * width + at for row, (prompt, ids) in enumerate(rows) for at in range(len(prompt) - 1, len(ids))
+    ]
+    input_ids = torch.tensor([ids + [0] * (width - len(ids)) for _, ids in rows], device=device)
+    lengths = torch.tensor([len(ids) for _, ids in rows], device=device)
+    mask = torch.arange(width, device=device) < lengths[:, None]
+    return {"input_ids": input_ids, "attention_mask": mask.long()}, predictors
+
+
+def _pack(
+    groups: Sequence[Group], flex: bool, device: torch.device, dtype: torch.dtype
+) -> tuple[dict[str, Any], list[int]]:
+    """One row: each prompt, then its responses, whose positions all carry on from the prompt's end."""
+    ids: list[int] = []
+    positions: list[int] = []
+    seen_until: list[int] = []  # a token is seen from its own place up to this one
+    predictors: list[int] = []
+    for group in groups:
+        prompt_length = len(group.prompt)
+        seen_until += [len(ids) + token_cost([group], "dense")] * prompt_length
+        ids += group.prompt
+        positions += range(prompt_length)
+        prompt_end = len(ids) - 1
+        for response in group.responses:
+            fed = len(response) - 1
+            predictors += [prompt_end, *range(len(ids), len(ids) + fed)]
+            ids += response[:fed]
+            positions += range(prompt_length, prompt_length + fed)
+            seen_until += [len(ids)] * fed
+    if flex:  # whole blocks keep the number of compiled shapes down
+        spare = -len(ids) % _FLEX_BLOCK
+        ids, positions = ids + [0] * spare, positions + [0] * spare
+        seen_until += [len(ids)] * spare
+
+    ends = torch.tensor(seen_until, device=device)
+
+    def attends(row: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key])
+
+    inputs = {
+        "input_ids": torch.tensor([ids], device=device),
+        "position_ids": torch.tensor([positions], device=device),
+        "attention_mask": _block_mask(attends, ends) if flex else _dense_mask(attends, ends, dtype),
+    }
+    return inputs, predictors
+
+
+def _dense_mask(attends: Callable[..., Tensor], ends: Tensor, dtype: torch.dtype) -> Tensor:
+    """Additive, because eager attention would add a boolean mask to its scores as 0 and 1."""
+    places = torch.arange(len(ends), device=ends.device)
+    hidden = ~attends(0, 0, places[:, None], places[None, :])
+    mask = torch.zeros(hidden.shape, dtype=dtype, device=ends.device)
+    return mask.masked_fill_(hidden, torch.finfo(dtype).min)[None, None]
+
+
+def _block_mask(attends: Callable[..., Tensor], ends: Tensor) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    return create_block_mask(attends, 1, None, len(ends), len(ends), ends.device, _FLEX_BLOCK)

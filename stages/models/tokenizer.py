@@ -1,0 +1,75 @@
+"""Turning prompts into token ids, with each special token exactly once."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from stages.core.errors import InputError, StageError
+from stages.core.hashing import digest_json
+from stages.core.manifest import Manifest
+from stages.core.run import Run
+
+Messages = list[dict[str, Any]]
+
+
+def load_tokenizer(run: Run, source: str, chat_template: str) -> Any:
+    """The model's tokenizer, with the user's template file in place of its own if there is one."""
+    folder = run.model_folder(source, weights=False)
+    tokenizer = load_tokenizer_from(folder, run.config.trust_remote_code)
+    if chat_template not in ("auto", "none"):
+        tokenizer.chat_template = run.read_text(chat_template)
+    return tokenizer
+
+
+def load_tokenizer_from(folder: Path, trust_remote_code: bool) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder}: its tokenizer does not load: {error}") from None
+    # Without tokenizer files, transformers makes up one that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{folder} has no tokenizer files. Save the tokenizer beside the weights.")
+    return tokenizer
+
+
+def load_policy_tokenizer(run: Run) -> Any:
+    return load_tokenizer(run, run.config.model, run.config.data.chat_template)
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    return digest_json(tokenizer.get_vocab())
+
+
+def require_same_vocabulary(digest: str, made: Manifest) -> None:
+    if made.summary["tokenizer"] != digest:
+        raise StageError(
+            f"The token ids in {made.name} come from another tokenizer than this model's, "
+            "so they would mean other text. Every stage must load the same model files."
+        )
+
+
+def uses_template(tokenizer: Any, setting: str) -> bool:
+    return setting != "none" and bool(tokenizer.chat_template)
+
+
+def as_messages(prompt: str | Messages) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def encode_chat(tokenizer: Any, messages: Messages, *, ask_for_reply: bool) -> list[int]:
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask_for_reply)
+    # The template writes the special tokens; the tokenizer must not add them again.
+    return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def opening_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before any text: a BOS, or nothing."""
+    bare, full = (list(tokenizer.encode("a", add_special_tokens=special)) for special in (False, True))
+    return full[: full.index(bare[0])] if bare and bare[0] in full else []
+
+
+def encode_opening(tokenizer: Any, text: str, opening: list[int]) -> list[int]:
+    """Plain text that is to be continued, so without the EOS that some tokenizers append."""
+    ids = list(tokenizer.encode(text, add_special_tokens=False))
+    return ids if ids[: len(opening)] == opening else opening + ids

@@ -1,0 +1,69 @@
+"""Live progress: a bar per working stage in a terminal, and plain lines anywhere."""
+
+from __future__ import annotations
+
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from stages.core.activity import Activity
+from stages.core.manifest import Manifest
+from stages.core.steps import Step
+from stages.report.lines import describe, label
+
+_PLAIN_SECONDS = 30
+
+
+class ProgressDisplay:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TextColumn("{task.fields[count]}"),
+            TimeElapsedColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not console.is_terminal,
+        )
+        self._tasks: dict[str, TaskID] = {}
+        self._said: set[str] = set()
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> ProgressDisplay:
+        self.bars.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.console.is_terminal:
+            self.bars.stop()
+
+    def running(self, step: Step, activity: Activity | None) -> None:
+        if step.name not in self._tasks:
+            self._tasks[step.name] = self.bars.add_task(label(step), total=None, count="")
+        done, total = (activity.done, activity.total) if activity else (0, 0)
+        count = f"{done}/{total}" if total else "loading"
+        self.bars.update(self._tasks[step.name], completed=done, total=total or None, count=count)
+        if not self.console.is_terminal and time.monotonic() - self._last_line > _PLAIN_SECONDS:
+            self._print(Text(f"{label(step)} {'':>8}  {count}"))
+
+    def finished(self, step: Step, manifest: Manifest) -> None:
+        if step.name in self._tasks:
+            self.bars.remove_task(self._tasks.pop(step.name))
+        for prefix, style, messages in (
+            ("", "cyan", manifest.notes),
+            ("warning: ", "yellow", manifest.warnings),
+        ):
+            for topic in sorted(messages.keys() - self._said):
+                self._print(Text(prefix + messages[topic], style))
+            self._said.update(messages)
+        scorer = f" by {step.name.rpartition('/')[2]}" if step.kind == "scorer" else ""
+        line = f"{label(step)} {manifest.seconds:6.1f} s  {describe(step, manifest)}{scorer}"
+        self._print(Text(line, "bold" if step.kind == "evaluate" else ""))
+
+    def _print(self, text: Text) -> None:
+        self._last_line = time.monotonic()
+        self.console.print(text, soft_wrap=True)

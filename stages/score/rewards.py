@@ -1,0 +1,26 @@
+"""From the scorers' values to one reward per response."""
+
+from collections.abc import Mapping
+
+from stages.core.config import ScoreConfig
+from stages.core.tables import Row
+
+
+def reward_row(rollout: Row, values: Mapping[str, Row], config: ScoreConfig) -> Row:
+    """`reason` is null exactly when `reward` is the weighted sum; otherwise it says why not."""
+    row: Row = {"sample_id": rollout["sample_id"]}
+    for name, value in values.items():
+        row |= {f"score/{name}": value["value"], f"error/{name}": value["error"]}
+
+    length = len(rollout["completion_token_ids"]) - rollout["ends_in_stop_token"]
+    rules = (
+        ("unfinished", rollout["finish_reason"] == "length", config.unfinished),
+        ("too_short", length < config.min_tokens, config.too_short),
+    )
+    for reason, applies, rule in rules:
+        if applies and rule != "keep":
+            return row | {"reward": None if rule == "drop" else rule, "reason": reason}
+    if any(value["value"] is None for value in values.values()):
+        return row | {"reward": None, "reason": "scorer_failed"}
+    total = sum(scorer.weight * values[scorer.title]["value"] for scorer in config.scorers)
+    return row | {"reward": total, "reason": None}

@@ -1,0 +1,121 @@
+"""The score stage: each scorer's values are one artifact, and the rewards made of them another."""
+
+import json
+from statistics import fmean
+
+from stages.core.config import RewardModelConfig, ScoreConfig
+from stages.core.errors import StageError
+from stages.core.job import Job, Stage
+from stages.core.run import Run
+from stages.core.tables import PROMPTS, ROLLOUTS, VALUES, Row, index_by, scores_table
+from stages.score.python_function import PythonScorer
+from stages.score.rewards import reward_row
+from stages.score.scorer import Failed, Outcome, Response, Scorer
+
+_MANY_UNFINISHED = 0.5
+
+
+class ScoreStage(Stage):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        assert run.config.score is not None
+        self.config: ScoreConfig = run.config.score
+        self._scorers: dict[str, Scorer] = {}
+
+    def warm_up(self) -> None:
+        for scorer in self.config.scorers:
+            self._scorer(scorer.title)
+
+    def perform(self, job: Job) -> None:
+        if job.step.kind == "scorer":
+            self._run_scorer(job, job.step.name.rpartition("/")[2])
+        else:
+            self._combine(job)
+
+    def _scorer(self, title: str) -> Scorer:
+        if title not in self._scorers:
+            config = next(scorer for scorer in self.config.scorers if scorer.title == title)
+            if isinstance(config, RewardModelConfig):
+                from stages.score.reward_model import RewardModelScorer  # Python scorers need no torch
+
+                self._scorers[title] = RewardModelScorer(self.run, config)
+            else:
+                self._scorers[title] = PythonScorer(self.run, config)
+        return self._scorers[title]
+
+    def _run_scorer(self, job: Job, title: str) -> None:
+        total = job.inputs["rollouts"].rows.kept
+        job.progress(0, total)
+        scorer = self._scorer(title)
+        prompts = index_by("prompt_id", job.read("prompts", PROMPTS))
+        extras = {name: json.loads(prompt["extra_json"]) for name, prompt in prompts.items()}
+        absent = dict.fromkeys(column for extra in extras.values() for column in extra)
+        failures: list[Failed] = []
+        for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, job.inputs["rollouts"])):
+            responses = [
+                Response(
+                    prompt=json.loads(prompts[rollout["prompt_id"]]["prompt_json"]),
+                    is_chat=prompts[rollout["prompt_id"]]["is_chat"],
+                    completion=rollout["completion"],
+                    completion_ids=rollout["completion_token_ids"],
+                    extra=absent | extras[rollout["prompt_id"]],
+                )
+                for rollout in rollouts
+            ]
+            outcomes = scorer.score(responses, job.advance)
+            VALUES.write(
+                job.folder, [_value_row(*both) for both in zip(rollouts, outcomes, strict=True)], shard
+            )
+            failures += [outcome for outcome in outcomes if isinstance(outcome, Failed)]
+
+        job.count(read=total, kept=total - len(failures), dropped=(failure.reason for failure in failures))
+        if failures:
+            what = (
+                f"{title} gave no score for {len(failures)} of {total} responses "
+                f"({job.rows.describe_drops()}; the first: {failures[0]})"
+            )
+            # Nothing is committed, so that the next run tries again after an outage.
+            if len(failures) / total > self.config.max_failed_share:
+                raise StageError(
+                    f"{what}, which is above score.max_failed_share = {self.config.max_failed_share}."
+                )
+            job.warn(job.step.name, what)
+
+    def _combine(self, job: Job) -> None:
+        self._check_unfinished(job)
+        titles = [scorer.title for scorer in self.config.scorers]
+        values = {title: index_by("sample_id", job.read(f"values/{title}", VALUES)) for title in titles}
+        rewards: list[float] = []
+        dropped: list[str] = []
+        for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, job.inputs["rollouts"])):
+            rows = [
+                reward_row(
+                    rollout, {title: values[title][rollout["sample_id"]] for title in titles}, self.config
+                )
+                for rollout in rollouts
+            ]
+            scores_table(titles).write(job.folder, rows, shard)
+            rewards += [row["reward"] for row in rows if row["reward"] is not None]
+            dropped += [row["reason"] for row in rows if row["reward"] is None]
+        job.count(read=job.inputs["rollouts"].rows.kept, kept=len(rewards), dropped=dropped)
+        job.summary = {"reward_mean": fmean(rewards) if rewards else None}
+
+    def _check_unfinished(self, job: Job) -> None:
+        if job.step.held_out:
+            return
+        rollouts = job.inputs["rollouts"]
+        share = rollouts.summary["unfinished_share"]
+        what = f"{share:.0%} of the responses were cut off at generate.max_new_tokens"
+        if share > self.config.max_unfinished_share:
+            raise StageError(
+                f"{what} = {rollouts.settings['max_new_tokens']}, which is above "
+                f"score.max_unfinished_share = {self.config.max_unfinished_share}. Raise one of them."
+            )
+        if share > _MANY_UNFINISHED and self.config.unfinished == "keep":
+            job.warn("unfinished", f"{what} and are scored as they stand; see score.unfinished")
+
+
+def _value_row(rollout: Row, outcome: Outcome) -> Row:
+    if isinstance(outcome, Failed):
+        return {"sample_id": rollout["sample_id"], "value": None, "error": str(outcome)}
+    return {"sample_id": rollout["sample_id"], "value": outcome, "error": None}

@@ -1,0 +1,73 @@
+"""What the training loop asks of a backend. With several ranks, every method is collective."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from stages.core.config import Config, TrainConfig
+from stages.models.fast_path import Forward
+from stages.models.loading import load_causal_lm, resolve_dtype
+from stages.models.logprobs import LogprobModel
+from stages.models.packing import FILLER
+from stages.models.sampling import Distribution
+
+Slot = Literal["master", "exp_avg", "exp_avg_sq"]
+MOMENTS: tuple[Slot, ...] = ("exp_avg", "exp_avg_sq")
+
+
+class Backend(Protocol):
+    model: LogprobModel
+    forward: Forward
+
+    def backward(self, loss: Tensor, learning_rate: float, is_last: bool) -> float | None:
+        """Add this rank's part to the step's gradient. On the last call, step and return the norm."""
+
+    def read(self, parameter: nn.Parameter, slot: Slot) -> Tensor:
+        """The whole fp32 tensor, however it is sharded."""
+
+    def write(self, parameter: nn.Parameter, slot: Slot, value: Tensor) -> None: ...
+
+    def set_steps_taken(self, steps: int) -> None:
+        """Make the optimizer's state exist, with Adam's bias correction at this step."""
+
+    def close(self) -> None: ...
+
+
+def load_model(folder: Path, config: Config, device: torch.device, *, trainable: bool) -> LogprobModel:
+    train = config.train
+    assert train is not None
+    lm = load_causal_lm(folder, resolve_dtype(train.dtype), config.trust_remote_code)
+    if trainable and train.gradient_checkpointing:
+        lm.gradient_checkpointing_enable({"use_reentrant": False})
+    return LogprobModel(lm, device, train.logit_chunk_tokens).train(trainable).requires_grad_(trainable)
+
+
+def make_adamw(parameters: Iterable[tuple[Tensor, bool]], config: TrainConfig) -> torch.optim.AdamW:
+    """`parameters` come with whether they are matrices; biases and norms do not decay."""
+    groups: dict[bool, list[Tensor]] = {}
+    for parameter, is_matrix in parameters:
+        groups.setdefault(is_matrix, []).append(parameter)
+    settings: list[dict[str, Any]] = [
+        {"params": members, "weight_decay": config.weight_decay * is_matrix}
+        for is_matrix, members in groups.items()
+    ]
+    betas = (config.adam_beta1, config.adam_beta2)
+    return torch.optim.AdamW(settings, config.learning_rate, betas, config.adam_epsilon, fused=True)
+
+
+def full_shape(parameter: Tensor) -> Sequence[int]:
+    """Under ZeRO-3 a parameter's own shape is empty."""
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate
+
+
+def zero_loss(forward: Forward) -> Tensor:
+    """A pass that adds nothing to the gradient, but takes part in all that the other ranks do."""
+    return forward([FILLER], Distribution())[0].sum() * 0.0

@@ -1,0 +1,72 @@
+"""One device, through Accelerate."""
+
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from stages.core.config import Config
+from stages.models.fast_path import Forward
+from stages.train.backends.base import MOMENTS, Slot, load_model, make_adamw, set_learning_rate
+
+
+class SingleDevice:
+    """In bf16 the model itself is bf16, beside fp32 master weights, and autocast is not used.
+
+    So the trainer computes with exactly the weights that it exports, as the sampler and DeepSpeed do.
+    """
+
+    def __init__(self, folder: Path, config: Config, device: torch.device) -> None:
+        assert config.train is not None
+        self.max_grad_norm = config.train.max_grad_norm or torch.inf
+        self.accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision="no")
+        self.model = load_model(folder, config, device, trainable=True).to(device)
+        self.forward: Forward = self.model
+        self.masters: dict[Tensor, Tensor] = {
+            weight: weight if weight.dtype == torch.float32 else weight.detach().float().requires_grad_()
+            for weight in self.model.parameters()
+        }
+        self.rounded = {weight: master for weight, master in self.masters.items() if weight is not master}
+        for weight in self.rounded:
+            weight.register_post_accumulate_grad_hook(self._accumulate_in_fp32)
+        self.optimizer = make_adamw(
+            ((master, master.dim() > 1) for master in self.masters.values()), config.train
+        )
+
+    def backward(self, loss: Tensor, learning_rate: float, is_last: bool) -> float | None:
+        self.accelerator.backward(loss)
+        if not is_last:
+            return None
+        norm = self.accelerator.clip_grad_norm_(self.masters.values(), self.max_grad_norm)
+        set_learning_rate(self.optimizer, learning_rate)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        with torch.no_grad():
+            for weight, master in self.rounded.items():
+                weight.copy_(master)
+        return float(norm)
+
+    def read(self, parameter: nn.Parameter, slot: Slot) -> Tensor:
+        master = self.masters[parameter]
+        return master.detach() if slot == "master" else self.optimizer.state[master][slot]
+
+    def write(self, parameter: nn.Parameter, slot: Slot, value: Tensor) -> None:
+        self.read(parameter, slot).copy_(value)
+
+    def set_steps_taken(self, steps: int) -> None:
+        for master in self.masters.values():
+            state = self.optimizer.state[master]
+            state["step"] = torch.tensor(float(steps), device=master.device)
+            for slot in MOMENTS:
+                if slot not in state:
+                    state[slot] = torch.zeros_like(master)
+
+    def close(self) -> None:
+        self.accelerator.free_memory()
+
+    def _accumulate_in_fp32(self, weight: Tensor) -> None:
+        master, grad = self.masters[weight], weight.grad
+        assert grad is not None
+        master.grad = grad.float() if master.grad is None else master.grad.add_(grad)
+        weight.grad = None

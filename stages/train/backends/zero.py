@@ -1,0 +1,128 @@
+"""DeepSpeed, ZeRO stages 0 to 3."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils as fragments
+from torch import Tensor, nn
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from stages.core.config import Config
+from stages.models.fast_path import Forward
+from stages.models.loading import resolve_dtype
+from stages.models.logprobs import LogprobModel
+from stages.train.backends.base import Slot, full_shape, load_model, make_adamw, set_learning_rate, zero_loss
+from stages.train.ranks import Ranks
+
+# DeepSpeed compiles a small extension with ninja, which pip put beside this interpreter.
+os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+
+
+class Zero:
+    def __init__(self, folder: Path, config: Config, ranks: Ranks) -> None:
+        assert config.train is not None
+        self.ranks = ranks
+        settings = _settings(config, ranks)
+        self.model = _load(folder, config, ranks, settings, trainable=True)
+        weights = [(weight, len(full_shape(weight)) > 1) for weight in self.model.parameters()]
+        self.optimizer = make_adamw(weights, config.train)
+        listed = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        self.engine = deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=settings)[0]
+        self.forward: Forward = self.engine
+        self.is_sharded = bool(config.train.deepspeed_stage)
+        # Stage 0 shards nothing; in bf16 it puts fp32 copies in the optimizer, in the weights' places.
+        held = [master for group in self.optimizer.param_groups for master in group["params"]]
+        self.masters = {} if self.is_sharded else dict(zip(listed, held, strict=True))
+        self.has_stepped = False
+
+    def backward(self, loss: Tensor, learning_rate: float, is_last: bool) -> float | None:
+        self.engine.set_gradient_accumulation_boundary(is_last)
+        # DeepSpeed averages over ranks, and the loss is already divided by the whole step's count.
+        self.engine.backward(loss * self.ranks.count, scale_wrt_gas=False)
+        norm = None
+        if is_last and not self.is_sharded:
+            grads = [weight.grad.float() for weight in self.masters if weight.grad is not None]
+            norm = torch.nn.utils.get_total_norm(grads)
+        set_learning_rate(self.optimizer, learning_rate)
+        self.engine.step()
+        if not is_last:
+            return None
+        self.has_stepped = True
+        if not self.engine.was_step_applied():  # DeepSpeed skips a step whose gradient is not finite
+            return torch.nan
+        return float(self.engine.get_global_grad_norm() if norm is None else norm)
+
+    def read(self, parameter: nn.Parameter, slot: Slot) -> Tensor:
+        if not self.is_sharded:
+            master = self.masters[parameter]
+            return master.detach() if slot == "master" else self.optimizer.state[master][slot]
+        whole: Tensor
+        if slot == "master":
+            whole = fragments.safe_get_full_fp32_param(parameter)
+        else:
+            whole = fragments.safe_get_full_optimizer_state(parameter, slot)
+        return whole
+
+    def write(self, parameter: nn.Parameter, slot: Slot, value: Tensor) -> None:
+        value = value.to(self.ranks.device)
+        if not self.is_sharded:
+            self.read(parameter, slot).copy_(value)
+        elif slot == "master":
+            fragments.safe_set_full_fp32_param(parameter, value)
+        else:
+            fragments.safe_set_full_optimizer_state(parameter, value, slot)
+
+    def set_steps_taken(self, steps: int) -> None:
+        if not self.has_stepped:  # DeepSpeed lays out the state during its first step
+            self.backward(zero_loss(self.forward), learning_rate=0.0, is_last=True)
+        for state in self.optimizer.state.values():
+            if "step" in state:
+                state["step"].fill_(steps)
+
+    def close(self) -> None:
+        self.engine.destroy()
+
+
+def load_sharded_frozen(folder: Path, config: Config, ranks: Ranks) -> tuple[LogprobModel, Forward]:
+    """A reference model under ZeRO-3, where a whole copy on each rank may not fit."""
+    settings = _settings(config, ranks)
+    model = _load(folder, config, ranks, settings, trainable=False)
+    return model, deepspeed.initialize(model=model, config=settings)[0].eval()
+
+
+def _load(
+    folder: Path, config: Config, ranks: Ranks, settings: dict[str, Any], trainable: bool
+) -> LogprobModel:
+    deepspeed.init_distributed(auto_mpi_discovery=False)
+    # While this object lives, transformers shards a ZeRO-3 model as it loads it.
+    sharding = HfDeepSpeedConfig(settings)
+    try:
+        return load_model(folder, config, ranks.device, trainable=trainable)
+    finally:
+        del sharding
+        unset_hf_deepspeed_config()
+
+
+def _settings(config: Config, ranks: Ranks) -> dict[str, Any]:
+    train = config.train
+    assert train is not None
+    settings: dict[str, Any] = {
+        # Nominal: the loop says where each step ends.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": train.max_grad_norm,
+        "zero_optimization": {"stage": train.deepspeed_stage},
+        "bf16": {"enabled": resolve_dtype(train.dtype) == torch.bfloat16},
+    }
+    if train.deepspeed_stage:
+        settings["data_types"] = {"grad_accum_dtype": "fp32"}
+    if ranks.device.type == "cpu":  # the default buckets take 2 GB each
+        settings["zero_optimization"] |= {
+            "reduce_bucket_size": 20_000_000,
+            "allgather_bucket_size": 20_000_000,
+        }
+    return settings

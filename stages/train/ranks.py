@@ -1,0 +1,44 @@
+"""The trainer's processes, and how they share small Python values."""
+
+import os
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from stages.core.errors import InputError
+from stages.core.processes import RENDEZVOUS
+from stages.models.loading import local_device
+
+Value = TypeVar("Value")
+
+
+class Ranks:
+    def __init__(self) -> None:
+        launched = RENDEZVOUS in os.environ
+        self.rank = int(os.environ["RANK"]) if launched else 0
+        self.count = int(os.environ["WORLD_SIZE"]) if launched else 1
+        self.device = local_device()
+        if self.device.type == "cuda":
+            if self.count > torch.cuda.device_count():
+                raise InputError(
+                    f"train.processes: {self.count}, but {torch.cuda.device_count()} GPUs are visible."
+                )
+            torch.cuda.set_device(self.device)
+        if launched and not dist.is_initialized():
+            dist.init_process_group(
+                "nccl" if self.device.type == "cuda" else "gloo",
+                init_method=os.environ[RENDEZVOUS],
+                rank=self.rank,
+                world_size=self.count,
+                # The others wait while rank 0 writes a checkpoint. A dead rank is found by its launcher.
+                timeout=timedelta(hours=2),
+            )
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
