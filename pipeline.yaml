@@ -10,7 +10,7 @@ staleness: 0         # above 0, sampling runs that many policies behind and over
 data:
   train: examples/openings.jsonl
   eval: examples/openings_eval.jsonl  # held out; every policy is measured on it
-  prompts_per_iteration: 48
+  prompts_per_iteration: 32
   chat_template: none                 # continue the text as it is; `auto` makes it a user turn
 
 generate:
@@ -36,7 +36,7 @@ build:
 train:
   algorithm: dpo
   beta: 0.1
-  learning_rate: 5.0e-5  # high, for a small model and few steps; large ones want about 1e-6
+  learning_rate: 1.0e-4  # high, for a small model and few steps; large ones want about 1e-6
   batch_size: 8          # prompts per optimizer step, over all ranks
   epochs: 1
   reference: initial     # `previous` moves the reference to each iteration's starting policy

@@ -22,9 +22,12 @@ class TransformersEngine:
         self.model: Any = None
 
     def start(self, folder: Path, max_length: int) -> None:
-        self.swap(folder)
+        self._load(folder)
 
     def swap(self, folder: Path) -> None:
+        self._load(folder)
+
+    def _load(self, folder: Path) -> None:
         self.model = None  # free the old weights first
         self.model = load_causal_lm(folder, self.dtype, self.trust_remote_code).to(self.device)
 

@@ -1,0 +1,39 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+from stages.core.processes import disable_telemetry
+from tests.support import tiny
+from tests.support.project import CHECKOUT, Project
+
+disable_telemetry()
+os.environ["HF_HUB_OFFLINE"] = "1"  # every model here is built by the tests
+# Threads only slow tiny models down, and results are bit-equal only with equal thread counts.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    for library in ("vllm", "deepspeed"):
+        if item.get_closest_marker(library) and importlib.util.find_spec(library) is None:
+            if os.environ.get("CI"):
+                pytest.fail(f"{library} is not installed, and CI must run its tests")
+            pytest.skip(f"{library} is not installed")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATON_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+
+
+@pytest.fixture
+def project(tmp_path, model):
+    return Project(tmp_path / "project", model)

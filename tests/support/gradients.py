@@ -1,0 +1,78 @@
+"""Comparing one step of the product's trainer with plain PyTorch DPO, on one rank or on several."""
+
+import random
+
+import pytest
+import torch
+
+from stages.core.config import Config
+from stages.train.examples import Example, Response
+from stages.train.ranks import Ranks
+from stages.train.trainer import Trainer
+from tests.support import plain, tiny
+
+BETA, TEMPERATURE = 0.3, 0.7
+
+# Per prompt: its length, its responses' lengths, and which of them pair up.
+UNEVEN = [(3, (1, 2), [(0, 1)]), (11, (9, 20, 4), [(0, 1), (0, 2), (2, 1)]), (5, (20, 1), [(1, 0)])]
+CASES = {"uneven": UNEVEN, "three pairs": [(3, (1, 2), [(0, 1)])] * 2 + UNEVEN[2:], "one pair": UNEVEN[2:]}
+
+
+def make_config(folder, **train):
+    return Config.model_validate(
+        {
+            "run_dir": "unused",
+            "model": str(folder),
+            "data": {"train": __file__},
+            "generate": {"temperature": TEMPERATURE},
+            "score": {"scorers": [{"kind": "python", "function": f"{__file__}:unused"}]},
+            "train": {"beta": BETA, "max_grad_norm": 0.0, "dtype": "float32", **train},
+        }
+    )
+
+
+def make_examples(shapes, reference):
+    draw = random.Random(0)
+
+    def tokens(count):
+        return [draw.randrange(len(tiny.VOCABULARY)) for _ in range(count)]
+
+    examples = []
+    for number, (prompt_length, lengths, pairs) in enumerate(shapes):
+        prompt, responses = tokens(prompt_length), []
+        for index, response in enumerate(map(tokens, lengths)):
+            stored = plain.token_logprobs(reference, prompt, response, TEMPERATURE).tolist()
+            responses.append(Response(f"{number}-{index}", response, stored))
+        examples.append(Example(prompt, [(responses[high], responses[low]) for high, low in pairs]))
+    return examples
+
+
+def step_gradients(trainer, examples):
+    """After Adam's first step its first moment is (1 - β1) times the gradient that it was given."""
+    trainer.reset_optimizer()
+    figures = trainer.step(examples, rate=0.0)
+    parameters = trainer.backend.model.lm.named_parameters()
+    return figures, {name: trainer.backend.read(weight, "exp_avg").cpu() / 0.1 for name, weight in parameters}
+
+
+def assert_equals_plain_dpo(folder, architecture="llama", tolerance=1e-5, **train):
+    config = make_config(folder, **train)
+    trainer = Trainer(folder, config, Ranks())
+    reference = tiny.make_model(architecture, seed=1)
+    for case, shapes in CASES.items():
+        examples = make_examples(shapes, reference)
+        policy = plain.load(folder)
+        triples = [(one.prompt, high.token_ids, low.token_ids) for one in examples for high, low in one.pairs]
+        loss = plain.dpo_loss(policy, reference, triples, BETA, config.train.loss, TEMPERATURE)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), config.train.max_grad_norm or torch.inf)
+
+        figures, gradients = step_gradients(trainer, examples)
+
+        assert figures["loss"] == pytest.approx(loss.item(), rel=10 * tolerance), case
+        assert figures["grad_norm"] == pytest.approx(norm.item(), rel=10 * tolerance), case
+        largest = max(weight.grad.abs().max() for weight in policy.parameters())
+        for name, weight in policy.named_parameters():
+            error = (gradients[name] - weight.grad).abs().max() / largest
+            assert error <= tolerance, f"{case}: {name} is off by {error:.2g} with {train}"
+    return trainer

@@ -1,0 +1,125 @@
+"""A user's folder with a config, data and a reward function, and ways to run it."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from stages.core.config_file import load_config
+from stages.core.job import execute
+from stages.core.plan import Plan
+from stages.core.run import Run
+from stages.core.worker import create_stage
+from stages.report.export_rows import table_rows
+
+CHECKOUT = Path(__file__).parents[2]
+BATON = [sys.executable, str(CHECKOUT / "orchestrate.py")]
+
+CONFIG = """
+run_dir: run
+model: {model}
+data: {{train: train.jsonl, prompts_per_iteration: 8, chat_template: none}}
+generate: {{engine: transformers, samples_per_prompt: 4, max_new_tokens: 8, dtype: float32}}
+score:
+  scorers: [{{kind: python, function: "rewards.py:vowels"}}]
+train: {{learning_rate: 3e-3, batch_size: 4, dtype: float32}}
+"""
+REWARDS = """
+def vowels(completions, **columns):
+    texts = [text if isinstance(text, str) else text[0]["content"] for text in completions]
+    return [sum(letter in "aeiou" for letter in text) + sum(map(ord, text)) % 7 / 100 for text in texts]
+"""
+WORDS = "cat dog owl hen fox elk bee ant yak emu pig rat eel cod ram bat".split()  # noqa: SIM905
+
+
+class Project:
+    def __init__(self, folder, model):
+        self.folder, self.model = folder, model
+        folder.mkdir(exist_ok=True)
+        self.config = self.write("pipeline.yaml", CONFIG.format(model=model))
+        self.write("rewards.py", REWARDS)
+        self.write_rows(
+            "train.jsonl", [{"prompt": f"the {word}" + " ran" * (n % 3)} for n, word in enumerate(WORDS)]
+        )
+        self.write_rows("eval.jsonl", [{"prompt": f"a {word}"} for word in WORDS])
+        self.made = []
+
+    def write(self, name, text):
+        (self.folder / name).write_text(text)
+        return self.folder / name
+
+    def write_rows(self, name, rows):
+        return self.write(name, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def reward(self, body, head=""):
+        self.write("rewards.py", f"{head}\ndef vowels(completions, **columns):\n    {body}\n")
+
+    def plan(self, *overrides):
+        return Plan(Run.from_config(load_config(self.config, overrides)))
+
+    def run(self, *overrides, until=None, warm=True):
+        """Make the missing steps in this process; `made` then names them."""
+        plan, stages, self.made = self.plan(*overrides), {}, []
+        plan.run.save()
+        for name, step in plan.steps.items():
+            if name not in plan.done:
+                if step.stage not in stages or not warm:
+                    stages[step.stage] = create_stage(step.stage, plan.run)
+                execute(stages[step.stage], plan.next_attempt(name))
+                plan.refresh()
+                self.made.append(name)
+            if name == until:
+                break
+        return plan
+
+    def command(self, *command, code=0):
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    def baton(self, *arguments, code=0):
+        return self.command(*BATON, *arguments, code=code)
+
+    def by_hand(self, stage, *arguments, code=0):
+        return self.command(sys.executable, "-m", f"stages.{stage}", "pipeline.yaml", *arguments, code=code)
+
+    def start(self, *overrides):
+        command = [*BATON, "run", "pipeline.yaml", *overrides]
+        return subprocess.Popen(
+            command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def status(self):
+        return json.loads(self.baton("status", "run", "--json"))
+
+
+def rows(plan, what, iteration=None, policy=None):
+    return table_rows(plan, what, iteration, policy)
+
+
+def policy_folder(plan, version):
+    return plan.run.policy_folder(plan.done[f"train/{version - 1}"] if version else None)
+
+
+def weights(plan, version):
+    return load_file(policy_folder(plan, version) / "model.safetensors")
+
+
+def trainer_state(plan, iteration):
+    folder = plan.run.store.local_folder(plan.done[f"train/{iteration}"], "state")
+    return load_file(folder / "tensors-00000.safetensors")
+
+
+def digests(plan):
+    return {name: manifest.digest for name, manifest in plan.done.items()}
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result

@@ -1,0 +1,56 @@
+"""Run by each of two ranks: every check for one ZeRO stage, in one launch because launches are slow."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from stages.core.run import Run
+from stages.train.checkpoint import load_state, save_policy, save_state
+from stages.train.ranks import Ranks
+from stages.train.trainer import Trainer
+from tests.support import tiny
+from tests.support.gradients import UNEVEN, assert_equals_plain_dpo, make_config, make_examples
+
+
+def masters(trainer):
+    return [trainer.backend.read(weight, "master").clone() for weight in trainer.backend.model.parameters()]
+
+
+def assert_resumes_exactly(folder, scratch, **train):
+    """Steps far too small for bf16 add up in the masters, and a reloaded trainer carries on bit for bit."""
+    config, ranks = make_config(folder, dtype="bfloat16", **train), Ranks()
+    examples = make_examples(UNEVEN, tiny.make_model(seed=1))
+    first = Trainer(folder, config, ranks)
+    start = masters(first)
+    for _ in range(2):
+        first.step(examples, 1e-7)
+    policy = scratch.with_name("policy")
+    save_policy(first, Run.from_config(config), tiny.make_tokenizer(), policy if ranks.rank == 0 else None)
+    save_state(first, scratch if ranks.rank == 0 else None)
+    ranks.gather(None)
+    moved = max((after - before).abs().max() for after, before in zip(masters(first), start, strict=True))
+    assert 1e-7 < moved < 4e-7
+
+    second = Trainer(policy, config, ranks)
+    load_state(second, scratch, ["tensors-00000.safetensors"])
+    for trainer in (first, second):
+        trainer.step(examples, 1e-3)
+    assert all(map(torch.equal, masters(first), masters(second)))
+
+
+if __name__ == "__main__":
+    folder, scratch, stage = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+    placement = {"processes": 2, "zero_stage": stage}
+    for options in (
+        {"micro_batch_tokens": 1, "logit_chunk_tokens": 3},  # ranks differ in passes and in chunks
+        {"micro_batch_tokens": 512, "loss": "ipo", "max_grad_norm": 0.05},
+        {"micro_batch_tokens": 40, "gradient_checkpointing": True, "packing": False},
+    ):
+        trainer = assert_equals_plain_dpo(folder, **placement, **options)
+        assert trainer.backend.engine.zero_optimization_stage() == stage
+        assert trainer.backend.model.chunks_logits
+        assert trainer.backend.model.layout == ("padded" if "packing" in options else "dense")
+    assert_equals_plain_dpo(folder, tolerance=0.1, dtype="bfloat16", micro_batch_tokens=1, **placement)
+    assert_resumes_exactly(folder, scratch / "state", **placement)
+    (scratch / f"passed-{Ranks().rank}").touch()

@@ -1,0 +1,205 @@
+"""The command line, with real worker processes."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from stages.core.config_file import load_config
+from tests.support.project import CHECKOUT, REWARDS, digests, wait_for
+
+HELD_OUT = ("data.eval=eval.jsonl", "iterations=2")
+WAITING_REWARD = f"""{REWARDS}
+import os, pathlib, subprocess, sys, time
+score = vowels
+def vowels(completions, **columns):
+    if pathlib.Path("hold").exists():
+        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
+        pathlib.Path("pids").write_text(f"{{os.getpid()}} {{child.pid}}")
+        time.sleep(100)
+    return score(completions)
+"""
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    except OSError:
+        return False
+
+
+def test_a_run_uses_warm_workers_reports_its_result_and_then_has_nothing_to_do(project):
+    output = project.baton("run", "pipeline.yaml", *HELD_OUT, "generate.engine=transformers")
+    plan = project.plan(*HELD_OUT)
+    assert "sampling with transformers" in output and "policy 2: " in output and "vowels: mean" in output
+    assert Path(re.search("The model is in (.*)", output)[1], "model.safetensors").exists()
+    assert plan.done["eval-generate/2"].summary["weights"] == "swapped"
+    assert digests(plan) == digests(project.run(*HELD_OUT, "run_dir=in_process"))
+
+    status = project.status()
+    assert status["state"] == "done" and [figures["policy"] for figures in status["evaluations"]] == [0, 1, 2]
+    generate = status["iterations"][1]["stages"]["generate"]
+    assert (generate["state"], generate["digest"]) == ("done", plan.done["generate/1"].digest)
+    assert "done" in project.baton("status", "pipeline.yaml")
+    assert "Wrote policy 2" in project.baton("export", "run", "model", "--to", "out")
+
+    logs = {file.name: file.read_text() for file in project.folder.glob("run/logs/*.log")}
+    assert len(logs) == 6 and "grad_norm" in logs["train.log"]
+    project.baton("run", "pipeline.yaml", *HELD_OUT)
+    assert {file.name: file.read_text() for file in project.folder.glob("run/logs/*.log")} == logs
+
+
+def test_the_stages_by_hand_give_the_same_result_as_the_orchestrator(project):
+    project.baton("run", "pipeline.yaml", *HELD_OUT, "run_dir=orchestrated")
+    refusal = project.by_hand("train", "--iteration", "0", code=2)
+    assert "Start with: baton stage prepare pipeline.yaml" in refusal
+    for iteration in "01":
+        for stage in ("generate", "score", "build", "train"):
+            project.by_hand(stage, "--iteration", iteration, *HELD_OUT)
+    assert "already done" in project.by_hand("train", "--iteration", "1", *HELD_OUT)
+    project.by_hand("evaluate", "--iteration", "1", *HELD_OUT)
+    expected = digests(project.plan(*HELD_OUT, "run_dir=orchestrated"))
+    unasked = {"eval-generate/1", "eval-scorer/1/vowels", "eval-score/1", "evaluate/1"}
+    assert digests(project.plan(*HELD_OUT)) == {name: expected[name] for name in expected.keys() - unasked}
+
+
+def test_forcing_a_stage_makes_what_follows_stale_only_if_its_output_differs(project, monkeypatch):
+    project.reward(
+        "return [int(os.environ['SIGN']) * sum(map(ord, text)) for text in completions]", "import os"
+    )
+    monkeypatch.setenv("SIGN", "1")
+    project.run()
+    command = ("stage", "score", "pipeline.yaml", "--iteration", "0")
+    assert "done already" in project.baton(*command)
+    project.baton(*command, "--force")
+    assert project.status()["state"] == "done" and project.plan().done["score/0"].attempt == 1
+    monkeypatch.setenv("SIGN", "-1")
+    project.baton(*command, "--force")
+    stages = project.status()["iterations"][0]["stages"]
+    assert [stage["state"] for stage in stages.values()] == ["done", "done", "stale", "stale"]
+
+
+def test_with_staleness_generation_overlaps_the_rest_and_timing_changes_nothing(project):
+    # Scoring iteration 0 cannot end until iteration 1 has been sampled.
+    project.write(
+        "rewards.py",
+        f"{REWARDS}\nimport glob, time\nscore = vowels\ndef vowels(completions):\n"
+        f"    while not glob.glob('{project.folder}/run/artifacts/generate/1/*/manifest-0.json'): time.sleep(0.1)\n"
+        "    return score(completions)\n",
+    )
+    options = ("iterations=3", "staleness=1")
+    project.baton("run", "pipeline.yaml", *options)
+    assert digests(project.plan(*options)) == digests(project.run(*options, "run_dir=in_turn"))
+
+
+def test_bad_input_gets_a_message_and_exit_code_2_even_from_a_worker(project):
+    project.write("broken.jsonl", "{")
+    for arguments, message in [
+        (("run", "pipeline.yaml", "train.bta=1"), "Did you mean train.beta?"),
+        (("run", "nothing.yaml"), "nothing.yaml: No such file"),
+        (("run", "pipeline.yaml", "data.train=broken.jsonl", "train=null"), "broken.jsonl, line 1"),
+        (("run", "pipeline.yaml", "train.python=./nothing"), "train.python: cannot run"),
+        (("stage", "score", "pipeline.yaml", "--iteration", "5"), "It runs for --iteration 0 to 0"),
+        (("stage", "trian", "pipeline.yaml"), "The stages are"),
+        (("status", "nowhere"), "not a run directory"),
+    ]:
+        output = project.baton(*arguments, code=2)
+        assert message in output and "Traceback" not in output
+
+
+def test_a_worker_that_raises_ends_the_run_with_its_traceback_and_the_same_command_resumes(project):
+    project.run(until="score/0")
+    wrapper = project.write(
+        "python.py",
+        f"#!{sys.executable}\nimport os, runpy, sys\nimport stages.build.stage as stage\n"
+        "if os.path.exists('fault'): stage.pair_up = lambda *given: 1 / 0\n"
+        "sys.argv = sys.argv[3:]\nrunpy.run_module(sys.argv[0], run_name='__main__')\n",
+    )
+    wrapper.chmod(0o755)
+    fault = project.write("fault", "")
+    command = ("run", "pipeline.yaml", "build.python=./python.py")
+    output = project.baton(*command, code=1)
+    assert "Traceback" in output and "ZeroDivisionError" in output and "build.log" in output
+    assert project.status()["iterations"][0]["stages"]["build"]["state"] == "failed"
+    fault.unlink()
+    assert "4 of 7 steps are done" in project.baton(*command)
+    assert project.status()["state"] == "done"
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "code"),
+    [
+        ("worker", signal.SIGKILL, 1),
+        ("baton", signal.SIGKILL, -9),
+        ("baton", signal.SIGTERM, 143),
+        ("baton", signal.SIGINT, 130),
+    ],
+)
+def test_whoever_is_killed_nothing_lives_on_and_the_run_resumes(project, victim, number, code):
+    project.write("rewards.py", WAITING_REWARD)
+    project.run("train=null", until="generate/0")
+    hold, pids = project.write("hold", ""), project.folder / "pids"
+    with project.start("train=null") as baton:
+        try:
+            worker, grandchild = map(int, wait_for(lambda: pids.exists() and pids.read_text()).split())
+            assert project.status()["state"] == "running"
+            assert "Another `baton` command" in project.baton("run", "pipeline.yaml", "train=null", code=2)
+            os.kill(worker if victim == "worker" else baton.pid, number)
+            output = baton.communicate(timeout=60)[0]
+        finally:
+            baton.kill()
+    assert baton.returncode == code and ("killed by SIGKILL" in output) == (victim == "worker")
+    wait_for(lambda: not is_running(worker) and not is_running(grandchild), 10)
+    hold.unlink()
+    project.baton("run", "pipeline.yaml", "train=null")
+    assert project.status()["state"] == "done"
+
+
+def test_planning_pairing_and_inspection_import_no_model_library(project):
+    project.run(until="score/0")
+    for command in (["orchestrate", "status", "run"], ["stages.build", "pipeline.yaml", "--iteration", "0"]):
+        imports = project.command(sys.executable, "-X", "importtime", "-m", *command)
+        assert "pyarrow" in imports and not re.search(
+            r"\| +(torch|transformers|vllm)$", imports, re.MULTILINE
+        )
+
+
+def test_init_writes_the_default_run_and_overwrites_nothing(project):
+    project.baton("init", "new")
+    config = load_config(project.folder / "new/pipeline.yaml")
+    train, held_out = (
+        {json.loads(line)["prompt"] for line in Path(file).read_text().splitlines()}
+        for file in (config.data.train, config.data.eval)
+    )
+    assert len(train) >= config.iterations * config.data.prompts_per_iteration and not train & held_out
+    before = project.config.read_text()
+    assert "exists already" in project.baton("init", code=2)
+    assert project.config.read_text() == before and not (project.folder / "examples").exists()
+    assert "The recipes are: quickstart" in project.baton("init", "--recipe", "other", code=2)
+
+
+def test_the_wheel_holds_every_module_and_works_outside_the_checkout(project, tmp_path, monkeypatch):
+    source = tmp_path / "source"
+    shutil.copytree(
+        CHECKOUT,
+        source,
+        symlinks=True,
+        ignore=shutil.ignore_patterns(".*", "runs", "*.egg-info", "__pycache__"),
+    )
+    project.command(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", str(source))
+    (wheel,) = project.folder.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {str(file.relative_to(CHECKOUT)) for file in CHECKOUT.glob("stages/**/*.py")} <= set(
+            archive.namelist()
+        )
+        archive.extractall(tmp_path / "site")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    project.command(sys.executable, str(tmp_path / "site/orchestrate.py"), "init", "new")
+    assert (project.folder / "new/pipeline.yaml").read_text() == (CHECKOUT / "pipeline.yaml").read_text()
+    assert (project.folder / "new/examples/openings.jsonl").exists()

@@ -1,0 +1,82 @@
+"""DeepSpeed on two ranks, launched as a user launches it."""
+
+import json
+import sys
+import time
+
+import pytest
+import torch
+
+from tests.support import plain, tiny
+from tests.support.project import digests, policy_folder, rows, trainer_state, weights
+
+pytestmark = pytest.mark.deepspeed
+
+# A large epsilon, because Adam blows up rounding noise in gradients near zero.
+OPTIONS = ("train.adam_epsilon=1e-3", "train.batch_size=3")
+ZERO_3 = ("train.processes=2", "train.zero_stage=3")
+
+
+def test_zero_3_makes_the_one_process_policy_and_either_can_continue_the_other(project):
+    single = project.run(*OPTIONS, "iterations=4", "run_dir=single")
+    project.baton("run", "pipeline.yaml", *OPTIONS, *ZERO_3, "iterations=2")
+    project.run(*OPTIONS, "iterations=4", until="build/3")
+    project.by_hand("train", "--iteration", "3", *OPTIONS, "train.processes=2", "iterations=4")
+    mixed = project.plan(*OPTIONS, "iterations=4")
+    assert ["deepspeed" in mixed.done[f"train/{i}"].libraries for i in (0, 1, 3)] == [True] * 3
+    for iteration in range(4):
+        torch.testing.assert_close(
+            weights(mixed, iteration + 1), weights(single, iteration + 1), atol=1e-5, rtol=0
+        )
+        torch.testing.assert_close(
+            trainer_state(mixed, iteration), trainer_state(single, iteration), atol=1e-5, rtol=0
+        )
+    assert plain.largest_gap(plain.load(policy_folder(mixed, 2)), rows(mixed, "rollouts", 2)) < 1e-4
+
+    # A fresh ZeRO-3 trainer makes the same bytes as the warm one did.
+    project.by_hand("train", "--iteration", "1", "--force", *OPTIONS, *ZERO_3, "iterations=4")
+    redone = project.plan(*OPTIONS, "iterations=4")
+    assert redone.done["train/1"].attempt == 1 and digests(redone) == digests(mixed)
+
+
+@pytest.mark.vllm
+def test_a_zero_3_export_loads_in_stock_vllm_with_its_tokenizer_and_template(project, monkeypatch):
+    project.baton("run", "pipeline.yaml", *ZERO_3, "generate.engine=vllm", "iterations=2")
+    project.baton("export", "run", "model", "--to", "out")
+    for name, value in {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    }.items():
+        monkeypatch.setenv(name, value)
+    script = """
+import json, os, vllm
+llm = vllm.LLM("out", dtype="float32", enforce_eager=True, distributed_executor_backend="uni", gpu_memory_utilization=0.3)
+(reply,) = llm.chat([{"role": "user", "content": "hi"}], vllm.SamplingParams(max_tokens=9, logprobs=0))
+tokens, places = reply.outputs[0].token_ids, reply.outputs[0].logprobs
+row = {"prompt_token_ids": reply.prompt_token_ids, "completion_token_ids": list(tokens)}
+with open("reply.json", "w") as file:
+    json.dump(row | {"sampler_logprobs": [at[token].logprob for token, at in zip(tokens, places)]}, file)
+os._exit(0)
+"""
+    project.command(sys.executable, "-c", script)
+    reply = json.loads((project.folder / "reply.json").read_text())
+    assert reply["prompt_token_ids"] == tiny.ids("<bos>", "<user>", "h", "i", "<eos>", "<bot>")
+    assert plain.largest_gap(plain.load(project.folder / "out"), [reply]) < 1e-4
+
+
+def test_a_rank_that_raises_ends_the_stage_with_its_traceback(project, monkeypatch):
+    project.run(until="reference/0/policy-0")
+    (project.folder / "site").mkdir()
+    project.write(
+        "site/sitecustomize.py",
+        "import os, pathlib\nif os.environ.get('RANK') == '1':\n    from stages.train.trainer import Trainer\n"
+        "    def step(*given):\n        pathlib.Path('raised').touch()\n        raise RuntimeError('rank one broke')\n"
+        "    Trainer.step = step\n",
+    )
+    monkeypatch.setenv("PYTHONPATH", str(project.folder / "site"), prepend=":")
+    output = project.baton("run", "pipeline.yaml", *ZERO_3, code=1)
+    assert "Traceback" in output and "rank one broke" in output
+    assert time.time() - (project.folder / "raised").stat().st_mtime < 60

@@ -1,0 +1,76 @@
+"""Getting tables and models out of a run."""
+
+import csv
+import json
+
+import pyarrow.parquet as pq
+import pytest
+
+from stages.core.errors import InputError, StageError
+from stages.report.export import export
+from tests.support.project import policy_folder, rows
+
+COLUMNS = {
+    "prompts": "prompt_id prompt",
+    "rollouts": "sample_id prompt_id policy_version prompt_token_ids completion_token_ids sampler_logprobs "
+    "completion finish_reason",
+    "scores": "sample_id completion reward score/vowels error/vowels",
+    "pairs": "chosen_id rejected_id margin prompt chosen rejected",
+    "metrics": "step loss grad_norm lr rewards/accuracies",
+}
+
+
+def test_every_table_exports_in_every_format(project, tmp_path):
+    plan = project.run("iterations=2")
+    for what, columns in COLUMNS.items():
+        for suffix in ("jsonl", "parquet", "csv"):
+            export(plan, what, tmp_path / f"out.{suffix}", None, None)
+        lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+        assert set(columns.split()) <= lines[0].keys()
+        assert pq.read_table(tmp_path / "out.parquet").to_pylist() == lines
+        with (tmp_path / "out.csv").open(newline="") as file:
+            cells = list(csv.DictReader(file))
+        assert [row.get("completion") for row in cells] == [row.get("completion") for row in lines]
+    assert rows(plan, "pairs") == rows(plan, "pairs", 1) != rows(plan, "pairs", 0)
+
+
+@pytest.mark.parametrize("template", ["none", "auto"])
+def test_pairs_have_the_shape_that_trl_reads(project, template):
+    plan = project.run(f"data.chat_template={template}")
+    pair, scores = rows(plan, "pairs")[0], {row["sample_id"]: row for row in rows(plan, "scores")}
+    chosen, rejected = scores[pair["chosen_id"]], scores[pair["rejected_id"]]
+    assert pair["margin"] == chosen["reward"] - rejected["reward"] > 0
+    texts = [chosen["prompt"], chosen["completion"], rejected["completion"]]
+    if template == "auto":
+        roles = ("user", "assistant", "assistant")
+        texts = [[{"role": role, "content": text}] for role, text in zip(roles, texts, strict=True)]
+    assert [pair["prompt"], pair["chosen"], pair["rejected"]] == texts
+
+
+def test_a_model_is_picked_by_iteration_by_policy_or_by_its_held_out_reward(project, tmp_path):
+    plan = project.run("iterations=2", "data.eval=eval.jsonl")
+    best = max(range(3), key=lambda policy: plan.done[f"evaluate/{policy}"].summary["reward_mean"])
+    choices = [(None, None, 2), (0, None, 1), (None, "0", 0), (None, "1", 1), (None, "best", best)]
+    for number, (iteration, policy, version) in enumerate(choices):
+        assert f"policy {version}" in export(plan, "model", tmp_path / str(number), iteration, policy)
+        for file in policy_folder(plan, version).iterdir():
+            assert (tmp_path / str(number) / file.name).read_bytes() == file.read_bytes()
+
+
+def test_a_bad_export_is_refused_and_loses_nothing(project, tmp_path):
+    plan = project.run("iterations=2", until="train/0")
+    for arguments, message in [
+        (("model", project.folder, None, None), "not an empty folder"),
+        (("model", tmp_path / "m", 1, None), "train/1 has not been made yet"),
+        (("model", tmp_path / "m", None, "best"), "needs held-out rewards"),
+        (("pairs", tmp_path / "p.jsonl", 7, None), "the last is build/1"),
+        (("pairs", tmp_path / "p.xlsx", None, None), "must end in"),
+        (("pears", tmp_path / "p.jsonl", None, None), "The choices are"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            export(plan, *arguments)
+    file = policy_folder(plan, 1) / "model.safetensors"
+    file.write_bytes(bytes(file.stat().st_size))
+    with pytest.raises(StageError, match="differs from its manifest"):
+        export(plan, "model", tmp_path / "m", None, None)
+    assert [path.name for path in tmp_path.iterdir()] == ["project"]
