@@ -65,7 +65,7 @@ def test_the_stages_by_hand_give_the_same_result_as_the_orchestrator(project):
     assert "already done" in project.by_hand("train", "--iteration", "1", *HELD_OUT)
     project.by_hand("evaluate", "--iteration", "1", *HELD_OUT)
     expected = digests(project.plan(*HELD_OUT, "run_dir=orchestrated"))
-    unasked = {"eval-generate/1", "eval-scorer/1/vowels", "eval-score/1", "evaluate/1"}
+    unasked = {"eval-generate/1", "eval-scorer/1/vowels", "eval-score/1", "evaluate/1", "evaluate/0"}
     assert digests(project.plan(*HELD_OUT)) == {name: expected[name] for name in expected.keys() - unasked}
 
 
@@ -90,7 +90,8 @@ def test_with_staleness_generation_overlaps_the_rest_and_timing_changes_nothing(
     project.write(
         "rewards.py",
         f"{REWARDS}\nimport glob, time\nscore = vowels\ndef vowels(completions):\n"
-        f"    while not glob.glob('{project.folder}/run/artifacts/generate/1/*/manifest-0.json'): time.sleep(0.1)\n"
+        f"    while not glob.glob('{project.folder}/run/artifacts/generate/1/*/manifest-0.json'):\n"
+        "        time.sleep(0.1)\n"
         "    return score(completions)\n",
     )
     options = ("iterations=3", "staleness=1")

@@ -53,7 +53,8 @@ def test_a_zero_3_export_loads_in_stock_vllm_with_its_tokenizer_and_template(pro
         monkeypatch.setenv(name, value)
     script = """
 import json, os, vllm
-llm = vllm.LLM("out", dtype="float32", enforce_eager=True, distributed_executor_backend="uni", gpu_memory_utilization=0.3)
+llm = vllm.LLM("out", dtype="float32", enforce_eager=True, gpu_memory_utilization=0.3,
+               distributed_executor_backend="uni")
 (reply,) = llm.chat([{"role": "user", "content": "hi"}], vllm.SamplingParams(max_tokens=9, logprobs=0))
 tokens, places = reply.outputs[0].token_ids, reply.outputs[0].logprobs
 row = {"prompt_token_ids": reply.prompt_token_ids, "completion_token_ids": list(tokens)}
@@ -72,9 +73,15 @@ def test_a_rank_that_raises_ends_the_stage_with_its_traceback(project, monkeypat
     (project.folder / "site").mkdir()
     project.write(
         "site/sitecustomize.py",
-        "import os, pathlib\nif os.environ.get('RANK') == '1':\n    from stages.train.trainer import Trainer\n"
-        "    def step(*given):\n        pathlib.Path('raised').touch()\n        raise RuntimeError('rank one broke')\n"
-        "    Trainer.step = step\n",
+        """
+import os, pathlib
+if os.environ.get("RANK") == "1":
+    from stages.train.trainer import Trainer
+    def step(*given):
+        pathlib.Path("raised").touch()
+        raise RuntimeError("rank one broke")
+    Trainer.step = step
+""",
     )
     monkeypatch.setenv("PYTHONPATH", str(project.folder / "site"), prepend=":")
     output = project.baton("run", "pipeline.yaml", *ZERO_3, code=1)

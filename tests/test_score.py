@@ -104,11 +104,11 @@ def test_a_random_reward_head_is_refused_by_its_tensors(project):
 
 
 def test_a_models_own_code_runs_only_when_trusted(project):
-    folder = tiny.save_classifier(project.folder / "rm")
+    folder = tiny.save_classifier(project.folder / "rm", "gpt2")
     (folder / "own.py").write_text(
         "import transformers as t\n"
-        "class Config(t.LlamaConfig):\n    model_type = 'own'\n"
-        "class Model(t.LlamaForSequenceClassification):\n    config_class = Config\n"
+        "class Config(t.GPT2Config):\n    model_type = 'own'\n"
+        "class Model(t.GPT2ForSequenceClassification):\n    config_class = Config\n"
     )
     classes = {"AutoConfig": "own.Config", "AutoModelForSequenceClassification": "own.Model"}
     settings = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
@@ -147,16 +147,17 @@ def test_rewards_are_a_weighted_sum_of_sync_and_async_functions(project):
         "def size(completion_ids): return numpy.array([len(ids) for ids in completion_ids])\n"
         "async def one(prompts, **rest): return [True] * len(prompts)\n",
     )
-    scorers = "[{kind: python, function: 'two.py:size', weight: -0.5}, {kind: python, function: 'two.py:one', name: base}]"
+    size = {"kind": "python", "function": "two.py:size", "weight": -0.5}
+    scorers = [size, {"kind": "python", "function": "two.py:one", "name": "base"}]
     for row in rows(project.run(f"score.scorers={scorers}", "train=null"), "scores"):
         assert row["score/base"] == 1 and row["reward"] == 1 - 0.5 * row["score/size"] < 1
 
 
 def test_a_failed_score_is_null_with_a_reason_and_is_never_paired(project):
     project.reward(
-        "return [{'the cat': None, 'the dog ran': math.nan, 'the owl ran ran': 'high'}.get(p, len(c) + ord((c or ' ')[0]))"
-        " if p != 'the hen' else 1 / 0 for p, c in zip(columns['prompts'], completions)]",
-        "import math",
+        "return [odd.get(p, sum(map(ord, c))) if p != 'the hen' else 1 / 0"
+        " for p, c in zip(columns['prompts'], completions)]",
+        "odd = {'the cat': None, 'the dog ran': float('nan'), 'the owl ran ran': 'high'}",
     )
     plan = project.run("data.prompts_per_iteration=16", "build.pairing=all_pairs")
     reasons = dict.fromkeys(("not_a_number", "not_finite", "raised", "returned_none"), 4)

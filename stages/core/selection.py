@@ -24,7 +24,7 @@ def select(
     if iteration is not None and policy is not None:
         raise InputError("Give --iteration or --policy, not both.")
     if stage == "evaluate" and iteration is not None:
-        iteration, policy = None, iteration + 1
+        policy, iteration = iteration + 1, None
     everything = list(plan.steps.values())
     steps = [step for step in everything if step.stage == stage]
     if not steps:

@@ -148,7 +148,7 @@ def _build(run: Run, iteration: int) -> Step:
 def _training(run: Run, iteration: int) -> Iterator[Step]:
     config, train = run.config, run.config.train
     assert train is not None
-    shared = {"model": run.policy_digest(None), "temperature": config.generate.temperature}
+    shared: dict[str, Any] = {"model": run.policy_digest(None), "temperature": config.generate.temperature}
     reference = iteration if train.reference == "previous" else 0
     needs = {"pairs": Need(step=f"build/{iteration}", part="pairs")}
     if iteration:

@@ -80,8 +80,8 @@ class PolicyServer:
             problem := self._disagreement(job, self.engine.probe(trained.summary["probe"]["token_ids"]))
         ):
             raise StageError(
-                f"{self.name} does not serve the policy made by {trained.name}, even freshly started: {problem}. "
-                "It holds stale weights, or implements this model differently from transformers."
+                f"{self.name} does not serve the policy made by {trained.name}, even freshly started: "
+                f"{problem}. It holds stale weights, or implements this model unlike transformers."
             )
         self._serving = digest
         return self.engine

@@ -33,9 +33,8 @@ class LocalWorker:
         logs = Path(self._root.path) if self._root.is_local else cache_folder() / self._mailbox.address
         self.log_file = logs / "logs" / f"{stage}.log"
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
-        environment = child_environment()
-        if run.config.staleness:  # stages overlap, so a waiting thread must not spin on a core
-            environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        # OpenMP's default spinning makes a worker several times slower when anything shares its cores.
+        environment = {"GOMP_SPINCOUNT": "10000", **child_environment()}
         with self.log_file.open("ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(

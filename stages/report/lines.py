@@ -36,12 +36,7 @@ def describe(step: Step, manifest: Manifest) -> str:
 
 
 def label(step: Step) -> str:
-    where = (
-        ""
-        if step.kind == "prepare"
-        else f"policy {step.policy}"
-        if step.held_out
-        else f"iteration {step.iteration}"
-    )
-    what = step.name.replace("/", " ") if step.kind == "prepare" else step.kind
-    return f"{where:<13} {what:<13}"
+    where = f"policy {step.policy}" if step.held_out else f"iteration {step.iteration}"
+    if step.kind == "prepare":
+        where = "data.eval" if step.held_out else "data.train"
+    return f"{where:<13} {step.kind:<9}"

@@ -69,7 +69,7 @@ class PythonScorer:
     def _arguments(self, responses: Sequence[Response]) -> dict[str, list[Any]]:
         # Copied, so that a function that edits its arguments cannot change a retry or another sample.
         responses = [copy.deepcopy(response) for response in responses]
-        offered = {
+        offered: dict[str, list[Any]] = {
             "prompts": [response.prompt for response in responses],
             "completions": [_completion(response) for response in responses],
             "completion_ids": [response.completion_ids for response in responses],

@@ -44,6 +44,8 @@ def save_policy(trainer: Trainer, run: Run, tokenizer: Any, folder: Path | None)
     weights |= {name: buffer.cpu() for name, buffer in lm.state_dict().items() if name not in parameters}
     lm.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
     lm.save_pretrained(folder, state_dict=dict(weights))
+    for accident in ("is_local", "local_files_only"):  # how it was loaded must not reach the digest
+        tokenizer.init_kwargs.pop(accident, None)
     tokenizer.save_pretrained(folder)
     _save_settings(run, lm, tokenizer, folder)
 

@@ -1,6 +1,7 @@
 """A user's folder with a config, data and a reward function, and ways to run it."""
 
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -89,7 +90,9 @@ class Project:
     def start(self, *overrides):
         command = [*BATON, "run", "pipeline.yaml", *overrides]
         return subprocess.Popen(
-            command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+ # A test run in the background inherits an ignored SIGINT.
+ preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def status(self):
