@@ -74,3 +74,12 @@ def test_a_bad_export_is_refused_and_loses_nothing(project, tmp_path):
     with pytest.raises(StageError, match="differs from its manifest"):
         export(plan, "model", tmp_path / "m", None, None)
     assert [path.name for path in tmp_path.iterdir()] == ["project"]
+
+
+def test_columns_that_parquet_cannot_hold_are_exported_as_json(project, tmp_path):
+    project.write_rows(
+        "train.jsonl", [{"prompt": "a", "meta": {}, "x": 1}, {"prompt": "b", "meta": {}, "x": "1"}]
+    )
+    export(project.run(until="prepare/train"), "prompts", tmp_path / "out.parquet", None, None)
+    table = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert (table["meta"], table["x"]) == (["{}", "{}"], ["1", '"1"'])

@@ -195,3 +195,18 @@ def test_auto_picks_an_engine_and_says_why(monkeypatch, installed, gpu, expected
     if not installed:
         with pytest.raises(InputError, match=r"pip install .*\[vllm\]"):
             serving.choose_engine("vllm")
+
+
+def test_a_special_token_given_as_a_stop_string_stops(project):
+    (user,) = tiny.ids("<user>")
+    samples = [row["completion_token_ids"] for row in rows(project.run("generate.stop=<user>"), "rollouts")]
+    assert any(tokens[-1] == user for tokens in samples) and all(
+        user not in tokens[:-1] for tokens in samples
+    )
+    with pytest.raises(InputError, match="holds the special token <user>"):
+        project.run("generate.stop=a<user>")
+
+
+def test_a_swap_that_raises_restarts_the_engine(project, monkeypatch):
+    monkeypatch.setattr(TransformersEngine, "swap", lambda engine, folder: 1 / 0)
+    assert "ZeroDivisionError" in project.run("iterations=2").done["generate/1"].warnings["swap"]

@@ -9,7 +9,7 @@ from stages.models import fast_path
 from stages.models.fast_path import choose_fast_path
 from stages.models.head import ChunkedHead, pick_logprobs
 from stages.models.loading import load_causal_lm
-from stages.models.logprobs import LogprobModel
+from stages.models.logprobs import LogprobModel, by_response
 from stages.models.packing import Group, lay_out, token_cost
 from stages.models.sampling import Distribution
 from tests.support import plain, tiny
@@ -23,11 +23,11 @@ GROUPS = [
 
 def fast_model(folder, packing=True):
     model = LogprobModel(load_causal_lm(folder, torch.float32, False), CPU, chunk_tokens=5)
-    return model, choose_fast_path(model, model, packing=packing, flex=False)
+    return model, choose_fast_path(model, by_response(model), packing=packing, flex=False)
 
 
 def assert_plain(model, expected_model, groups=GROUPS):
-    found = model(groups, Distribution(0.7))
+    found = by_response(model)(groups, Distribution(0.7))
     expected = [plain.token_logprobs(expected_model, g.prompt, r, 0.7) for g in groups for r in g.responses]
     torch.testing.assert_close(list(found), expected, atol=1e-5, rtol=0)
 
@@ -62,7 +62,7 @@ def test_a_model_that_changes_its_logits_in_an_unknown_way_keeps_its_own_head():
     lm = tiny.make_model()
     lm.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 3)
     model = LogprobModel(lm, CPU, chunk_tokens=5)
-    assert "own full logits" in choose_fast_path(model, model, packing=True, flex=False)
+    assert "own full logits" in choose_fast_path(model, by_response(model), packing=True, flex=False)
     assert_plain(model, lm)
 
 

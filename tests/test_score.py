@@ -240,3 +240,46 @@ def test_a_cap_that_cuts_most_responses_off_warns_or_stops_before_training(proje
     plan = project.run()
     assert plan.done["generate/0"].summary["unfinished_share"] > 0.5
     assert "cut off" in plan.done["score/0"].warnings["unfinished"]
+
+
+def test_failures_on_responses_that_a_rule_covers_do_not_fail_the_stage(project):
+    project.reward("return [1.0 if ids[-1] == 2 else None for ids in columns['completion_ids']]")
+    assert {row["reward"] for row in rows(project.run("score.unfinished=-1", "train=null"), "scores")} == {
+        1,
+        -1,
+    }
+
+
+def test_two_scorers_from_one_file_run_it_once(project):
+    runs = project.folder / "runs.txt"
+    project.reward("return [1] * len(completions)", f"open('{runs}', 'a').write('ran ')")
+    scorers = [{"kind": "python", "function": "rewards.py:vowels", "name": name} for name in "ab"]
+    project.run(f"score.scorers={scorers}", "train=null")
+    assert runs.read_text() == "ran "
+
+
+def test_two_modules_of_one_name_are_refused(project):
+    for folder in "ab":
+        (project.folder / folder).mkdir()
+        project.write(f"{folder}/reward.py", "import helpers")
+        project.write(f"{folder}/helpers.py", "")
+    scorers = [{"kind": "python", "function": f"{folder}/reward.py:{folder}"} for folder in "ab"]
+    with pytest.raises(InputError, match="are both `helpers`"):
+        project.plan(f"score.scorers={scorers}")
+
+
+def test_robertas_position_offset_shortens_what_it_can_read(project):
+    tokenizer = tiny.make_tokenizer(template=None, adds="$A")
+    tiny.save_classifier(project.folder / "rm", "roberta", tokenizer=tokenizer, max_position_embeddings=16)
+    fits, too_long = scores(scorer(project), "x" * 13, "x" * 14)
+    assert isinstance(fits, float) and too_long.reason == "too_long"
+
+
+def test_a_checkpoint_that_does_not_match_its_config_or_is_cut_short_is_bad_input(project):
+    folder = tiny.save_classifier(project.folder / "rm")
+    tiny.make_model().config.save_pretrained(folder)
+    with pytest.raises(InputError, match=r"score\.weight does not have the shape"):
+        scorer(project)
+    (folder / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(InputError, match="does not load"):
+        scorer(project)

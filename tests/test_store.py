@@ -1,7 +1,9 @@
 """Artifacts and the plan."""
 
+import errno
 import json
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -168,3 +170,38 @@ def test_the_run_directory_the_model_and_the_data_can_be_urls(project, tmp_path)
     shutil.rmtree(tmp_path / "cache")
     resumed = project.run(*remote, "iterations=2")
     assert project.made == SECOND_ITERATION and digests(resumed) == digests(project.run("iterations=2"))
+
+
+def test_a_reward_file_imports_from_the_configs_folder_and_edits_there_are_seen(
+    project, monkeypatch, tmp_path
+):
+    (project.folder / "own").mkdir()
+    project.write("own/main.py", "from own.level import LEVEL\ndef f(prompts): return [LEVEL] * len(prompts)")
+    for level in (1, 2):
+        project.write("own/level.py", f"LEVEL = {level}")
+        plan = project.run("score.scorers.0.function=own/main.py:f", "train=null")
+        assert plan.done["score/0"].summary["reward_mean"] == level
+    with pytest.raises(InputError, match="No module named"):
+        project.write("own/main.py", "import rewards")
+        monkeypatch.setattr(
+            "sys.path", [path for path in sys.path if not path.startswith(str(tmp_path.parent))]
+        )
+        project.run("score.scorers.0.function=own/main.py:f", "score.scorers.0.import_root=own")
+
+
+def test_a_run_keeps_its_hub_commit_when_the_branch_moves(project, monkeypatch):
+    commits = iter(("first", "second"))
+    monkeypatch.setattr("stages.core.sources._hub_commit", lambda source: next(commits))
+    for overrides in (["model=some/model"], [], ["model=some/model"]):
+        run = project.plan(*overrides).run
+        run.save()
+    assert run.policy_digest(None) == "first"
+
+
+def test_a_commit_is_still_exclusive_without_hard_links(tmp_path, monkeypatch):
+    def refuse(*paths):
+        raise OSError(errno.EPERM, "no hard links")
+
+    monkeypatch.setattr("os.link", refuse)
+    file = Location.parse(str(tmp_path)) / "manifest"
+    assert (file.create(b"first"), file.create(b"second"), file.read()) == (True, False, b"first")

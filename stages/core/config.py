@@ -139,10 +139,11 @@ class RewardModelConfig(ScorerSection):
 
 
 class PythonScorerConfig(ScorerSection):
-    UNKEYED = frozenset({"retries"})
+    UNKEYED = frozenset({"import_root", "retries"})
 
     kind: Literal["python"]
     function: Annotated[str, AfterValidator(_resolve_function)]
+    import_root: PathOrUrl = Field(".", validate_default=True)
     retries: NonNegativeInt = 2
 
     @property
@@ -179,7 +180,15 @@ class ScoreConfig(StageSection):
                 raise ValueError(f"two scorers are called {title!r}; give each its own `name`")
         if self.too_short != "drop" and not self.min_tokens:
             raise ValueError("too_short does nothing until score.min_tokens says what is too short")
+        roots: dict[str, str] = {}
+        for scorer in self.python_scorers:
+            if roots.setdefault(scorer.file, scorer.import_root) != scorer.import_root:
+                raise ValueError(f"the scorers in {scorer.file} must have the same import_root")
         return self
+
+    @property
+    def python_scorers(self) -> list[PythonScorerConfig]:
+        return [scorer for scorer in self.scorers if isinstance(scorer, PythonScorerConfig)]
 
 
 class BuildConfig(StageSection):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import uuid
 from collections.abc import Callable
@@ -47,6 +48,11 @@ class Location:
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 
+    @property
+    def poll_seconds(self) -> float:
+        """How long to wait between looks at a file that another process will write."""
+        return 0.02 if self.is_local else 0.5
+
     def exists(self) -> bool:
         return bool(self.fs.exists(self.path))
 
@@ -71,12 +77,12 @@ class Location:
         try:
             if self.is_local:
                 # fsspec's local "create" mode checks and then writes, which lets two writers win.
-                self._publish(data, os.link)
+                self._publish(data, _link_durably)
             else:
                 self.fs.pipe_file(self.path, data, mode="create")
-        except OSError:
+        except OSError as error:
             # Object stores disagree on which error a lost race is.
-            if self.exists():
+            if isinstance(error, FileExistsError) or (not self.is_local and self.exists()):
                 return False
             raise
         return True
@@ -107,3 +113,15 @@ class Location:
 
 def _sibling(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+
+
+def _link_durably(partial: Path, target: Path) -> None:
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())  # or a power cut could leave the name without its content
+    try:
+        os.link(partial, target)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        with target.open("xb") as file:  # a mount without hard links; still exclusive
+            file.write(partial.read_bytes())

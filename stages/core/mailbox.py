@@ -23,6 +23,12 @@ class Mailbox:
         """The worker's own copy of the run record, which a later command cannot change under it."""
         return f"{self.address}/run.json"
 
+    def report_ready(self) -> None:
+        (self._folder / "ready").write(b"ready")
+
+    def is_ready(self) -> bool:
+        return (self._folder / "ready").exists()
+
     def send(self, number: int, task: Task) -> None:
         (self._folder / f"request-{number}.json").write(task.model_dump_json().encode())
 
@@ -46,7 +52,3 @@ class Mailbox:
 
     def remove(self) -> None:
         self._folder.remove()
-
-    @property
-    def poll_seconds(self) -> float:
-        return 0.02 if self._folder.is_local else 0.5

@@ -75,4 +75,4 @@ def parse_record(kind: type[Record], data: bytes, name: str) -> Record:
         check_format_version(values["format_version"], name)
         return kind.model_validate(values)
     except (ValueError, KeyError, TypeError, ValidationError) as error:
-        raise InputError(f"{name} is damaged, or was not written by Baton: {error}") from None
+        raise InputError(f"{name} is damaged ({error}). Delete it, and `baton run` makes it again.") from None

@@ -11,13 +11,13 @@ from stages.core.config import Config, RewardModelConfig
 from stages.core.errors import InputError
 from stages.core.hashing import digest_bytes, digest_json, digest_stream
 from stages.core.location import Location, cache_folder
-from stages.core.python_source import digest_sources
+from stages.core.python_source import digest_sources, refuse_clashing_modules
 
 # Pickled weights are left out on purpose: loading them runs code.
 _WEIGHT_FILES = ["*.safetensors"]
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 
-SourceKind = Literal["file", "model", "python"]
+SourceKind = Literal["file", "model"]
 
 
 class Pin(BaseModel):
@@ -26,14 +26,19 @@ class Pin(BaseModel):
 
 
 def pin_sources(config: Config, known: Mapping[str, Pin]) -> dict[str, Pin]:
-    pins = {}
+    # Hub commits stay on record even while the config does not name their model.
+    pins = {source: pin for source, pin in known.items() if _is_on_hub(source)}
+    scorers = {scorer.file: scorer for scorer in config.score.python_scorers} if config.score else {}
     for key, kind, source in _sources(config):
         try:
             pins[source] = _pin(kind, source, known.get(source))
+            if source in scorers:
+                pins[source] = Pin(digest=digest_sources(scorers[source]))
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
         except OSError as error:
             raise InputError(f"{key}: cannot read {source}: {error}") from None
+    refuse_clashing_modules(list(scorers.values()))
     return pins
 
 
@@ -91,7 +96,7 @@ def _sources(config: Config) -> Iterator[tuple[str, SourceKind, str]]:
             yield from _template(key, scorer.chat_template)
             yield f"{key}.model", "model", scorer.model
         else:
-            yield f"{key}.function", "python", scorer.file
+            yield f"{key}.function", "file", scorer.file
     yield "model", "model", config.model
 
 
@@ -109,8 +114,6 @@ def _pin(kind: SourceKind, source: str, known: Pin | None) -> Pin:
         raise InputError(f"{source} does not exist")
     if kind != "model" and location.fs.isdir(location.path):
         raise InputError(f"{source} is a folder, not a file")
-    if kind == "python":
-        return Pin(digest=digest_sources(Path(source)))
     files = _checked_model_files(location) if kind == "model" else {"": location}
     stamp = digest_json({name: _stamp(file) for name, file in files.items()})
     if known and known.stamp == stamp:

@@ -171,8 +171,9 @@ def _training(run: Run, iteration: int) -> Iterator[Step]:
     settings = _settings(
         train,
         seed=config.seed,
-        # These two are saved with the policy.
+        # These are saved with the policy.
         chat_template=_template(run, config.data.chat_template),
+        stop=config.generate.stop,
         stop_token_ids=config.generate.stop_token_ids,
         **shared,
     )

@@ -39,6 +39,8 @@ def create_stage(name: str, run: Run) -> Stage:
 
 def main(name: str) -> NoReturn:
     arguments = _parser(name).parse_intermixed_args()
+    if not sys.flags.safe_path:  # as under the orchestrator: nothing is imported from the current folder
+        del sys.path[0]
     _log_to_stderr()
     disable_telemetry()
     end_with_parent()
@@ -108,9 +110,11 @@ def _serve(name: str, run_dir: str, mailbox: Mailbox) -> int:
         return _start_ranks(run)
     stage = create_stage(name, run)
     stage.warm_up()
+    if stage.is_leader:
+        mailbox.report_ready()
     for number in itertools.count():
         while (task := mailbox.request(number)) is None:
-            time.sleep(mailbox.poll_seconds)
+            time.sleep(run.store.root.poll_seconds)
         execute(stage, task)
         if stage.is_leader:
             mailbox.reply(number)

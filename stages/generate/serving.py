@@ -1,12 +1,13 @@
 """Choosing an engine, keeping it on the right policy, and proving that it is."""
 
 import importlib.util
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from stages.core.errors import StageError, missing_extra
-from stages.core.job import Job
+from stages.core.job import Job, log
 from stages.core.run import Run
 from stages.generate.engine import Engine
 from stages.generate.transformers_engine import TransformersEngine
@@ -61,12 +62,7 @@ class PolicyServer:
         self._serving = None
         folder = self.run.policy_folder(trained)
         if can_stay and trained:
-            probe = trained.summary["probe"]
-            before = self.engine.probe(probe["token_ids"])
-            self.engine.swap(folder)
-            after = self.engine.probe(probe["token_ids"])
-            # A small update hides inside the tolerance, but it cannot leave every bit as it was.
-            problem = "its log-probs did not change" if after == before else self._disagreement(job, after)
+            problem = self._swap(job, folder, trained.summary["probe"]["token_ids"])
             if problem is None:
                 self._serving = digest
                 job.summary["weights"] = "swapped"
@@ -85,6 +81,18 @@ class PolicyServer:
             )
         self._serving = digest
         return self.engine
+
+    def _swap(self, job: Job, folder: Path, probe: list[int]) -> str | None:
+        """What went wrong, if anything."""
+        before = self.engine.probe(probe)
+        try:
+            self.engine.swap(folder)
+        except Exception as error:  # not every model can be reloaded in place; a fresh start may work
+            log.exception("the weight swap failed")
+            return f"it raised {error!r:.200}"
+        after = self.engine.probe(probe)
+        # A small update hides inside the tolerance, but it cannot leave every bit as it was.
+        return "its log-probs did not change" if after == before else self._disagreement(job, after)
 
     def _disagreement(self, job: Job, logprobs: list[float]) -> str | None:
         summary = job.inputs["policy"].summary

@@ -25,7 +25,7 @@ class GenerateStage(Stage):
         folder = run.model_folder(config.model, weights=False)
         model_config = load_model_config(folder, config.trust_remote_code)
         self.context = context_length(model_config)
-        self.stop_ids = stop_token_ids(folder, model_config, self.tokenizer, config.generate.stop_token_ids)
+        self.stop_ids = stop_token_ids(folder, model_config, self.tokenizer, config.generate)
         self.server = PolicyServer(run, self.tokenizer)
 
     def perform(self, job: Job) -> None:

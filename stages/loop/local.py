@@ -46,6 +46,9 @@ class LocalWorker:
                 start_new_session=True,  # a group of its own, which can be ended as one
             )
 
+    def is_ready(self) -> bool:
+        return self._mailbox.is_ready()
+
     def send(self, task: Task) -> None:
         self._mailbox.send(self._sent, task)
         self.task, self._sent = task, self._sent + 1

@@ -11,7 +11,6 @@ from stages.core.plan import Plan
 from stages.core.steps import Step
 from stages.loop.local import LocalWorker
 
-_POLL_SECONDS = 0.02
 _DISPLAY_SECONDS = 0.25
 
 
@@ -29,6 +28,7 @@ class Scheduler:
         self.wanted = {step.name: step for step in steps}
         self.forced = set(forced)
         self.workers: dict[str, LocalWorker] = {}
+        self._warming_up = True
 
     def run(self) -> int:
         """Return how many steps were made."""
@@ -36,8 +36,8 @@ class Scheduler:
         try:
             self._assign()
             while self.workers:
-                time.sleep(_POLL_SECONDS)
-                if finished := self._collect():
+                time.sleep(self.plan.run.store.root.poll_seconds)
+                if (finished := self._collect()) or self._warming_up:
                     made += finished
                     self._assign()
                 if time.monotonic() - shown > _DISPLAY_SECONDS:
@@ -66,6 +66,12 @@ class Scheduler:
         for stage in stages:
             if stage not in self.workers:
                 self.workers[stage] = LocalWorker(self.plan.run, stage)
+
+        # vLLM sizes its cache by what is free as it starts, so nothing else may be loading then.
+        if self._warming_up and not all(worker.is_ready() for worker in self.workers.values()):
+            missing = [step for step in missing if step.kind == "prepare"]
+        else:
+            self._warming_up = False
 
         # A synchronous run takes turns, since its stages share the machine.
         overlaps = self.plan.run.config.staleness > 0

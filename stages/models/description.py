@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from stages.core.config import GenerateConfig
 from stages.core.errors import InputError
 
 
@@ -26,9 +27,10 @@ def generation_settings(folder: Path) -> dict[str, Any]:
     return json.loads(file.read_bytes()) if file.exists() else {}
 
 
-def stop_token_ids(folder: Path, model_config: Any, tokenizer: Any, extra: list[int]) -> list[int]:
+def stop_token_ids(folder: Path, model_config: Any, tokenizer: Any, settings: GenerateConfig) -> list[int]:
     """Every id that ends a response. A model's three files often name different ones."""
     text_config = model_config.get_text_config()
+    extra = settings.stop_token_ids + _special_stops(tokenizer, settings.stop)
     if outside := [token for token in extra if token >= text_config.vocab_size]:
         raise InputError(f"generate.stop_token_ids: {outside} lie outside the model's vocabulary.")
     named = (
@@ -39,3 +41,14 @@ def stop_token_ids(folder: Path, model_config: Any, tokenizer: Any, extra: list[
     )
     ids = [token for value in named for token in (value if isinstance(value, list) else [value])]
     return list(dict.fromkeys(token for token in ids if token is not None and token < text_config.vocab_size))
+
+
+def _special_stops(tokenizer: Any, stops: list[str]) -> list[int]:
+    """Special tokens are left out of a response's text, so as strings they would never match."""
+    special = {
+        token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.special
+    }
+    for stop in stops:
+        if stop not in special and (inside := [token for token in special if token in stop]):
+            raise InputError(f"generate.stop: {stop!r} holds the special token {inside[0]}; give that alone.")
+    return [special[stop] for stop in stops if stop in special]

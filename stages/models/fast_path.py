@@ -1,17 +1,14 @@
 """Switching on chunked logits and packing, as far as a model is shown to give the same log-probs."""
 
 import random
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stages.models.logprobs import LogprobModel
+from stages.models.logprobs import Forward, LogprobModel
 from stages.models.packing import Group, Layout
 from stages.models.sampling import Distribution
-
-Forward = Callable[[Sequence[Group], Distribution], Sequence[Tensor]]
 
 # Mean gap per token. Rounding stays well below these; a wrong mask or scale goes well above.
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}

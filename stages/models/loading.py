@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import nn
 
 from stages.core.errors import InputError
@@ -58,9 +59,15 @@ def _load(auto_class: Any, role: str, folder: Path, dtype: torch.dtype, trust_re
             use_safetensors=True,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, by name
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{folder} does not load as a {role}: {str(error).partition(chr(10))[0]}") from None
+    if misfits := [name for name, *_ in report["mismatched_keys"]]:
+        raise InputError(
+            f"{folder}: {_some(misfits)} does not have the shape that config.json describes. "
+            "A reward model with one output needs `num_labels` to be 1."
+        )
     if report["missing_keys"]:
         raise InputError(
             f"{folder} is not a whole {role}: part of it would be random. "

@@ -27,7 +27,6 @@ class Batch:
     inputs: dict[str, Any]  # keyword arguments of the model
     predictors: Tensor  # [response tokens] the flat position whose output predicts each one
     targets: Tensor  # [response tokens]
-    lengths: list[int]  # of the responses, group after group
 
 
 def token_cost(groups: Sequence[Group], layout: Layout) -> int:
@@ -48,7 +47,6 @@ def lay_out(groups: Sequence[Group], layout: Layout, device: torch.device, dtype
         inputs=inputs,
         predictors=torch.tensor(predictors, device=device),
         targets=torch.tensor([token for response in responses for token in response], device=device),
-        lengths=[len(response) for response in responses],
     )
 
 

@@ -69,10 +69,10 @@ class PrepareStage(Stage):
             PROMPTS.write(job.folder, rows, shard, tokenizer=job.summary["tokenizer"])
         DROPPED.write(job.folder, dropped)
         if not job.step.held_out:
-            (job.folder / PACE_FILE).write_text(self._pace(job, len(kept)).model_dump_json())
-            job.note(
-                "format", "prompts go through the chat template" if self.is_chat else "prompts are plain text"
-            )
+            pace = self._pace(job, len(kept))
+            (job.folder / PACE_FILE).write_text(pace.model_dump_json())
+            form = "through the chat template" if self.is_chat else "as plain text"
+            job.note("prompts", f"{pace.prompts / pace.iterations:.6g} prompts an iteration, {form}")
 
     def _row(self, record: Record, seen: Counter[str]) -> Row:
         prompt, extra = split_record(record)

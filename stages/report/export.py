@@ -95,7 +95,8 @@ def _as_parquet(rows: list[Row]) -> bytes:
     for name, values in _columns(rows).items():
         try:
             arrays[name] = pa.array(values)
-        except (pa.ArrowException, OverflowError):  # a user's column whose type varies
+            pq.write_table(pa.table({name: arrays[name][:0]}), io.BytesIO())
+        except (pa.ArrowException, OverflowError):  # a user's column of mixed types, or of empty objects
             arrays[name] = pa.array([json.dumps(value) for value in values])
     buffer = io.BytesIO()
     pq.write_table(pa.table(arrays), buffer)

@@ -1,32 +1,30 @@
 """A user's reward function, called as TRL calls it."""
 
 import asyncio
-import contextlib
 import copy
-import importlib.util
 import inspect
 import math
-import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from stages.core.config import PythonScorerConfig
 from stages.core.errors import InputError
 from stages.core.job import log
-from stages.core.python_source import digest_sources, local_sources
+from stages.core.python_source import digest_sources
 from stages.core.run import Run
 from stages.core.sources import changed_during_run
 from stages.score.scorer import Failed, Outcome, Progress, Response
+from stages.score.user_code import load_function
 
 
 class PythonScorer:
     def __init__(self, run: Run, config: PythonScorerConfig) -> None:
-        if digest_sources(Path(config.file)) != run.pins[config.file].digest:
+        if digest_sources(config) != run.pins[config.file].digest:
             raise changed_during_run(config.file)
         self.config = config
-        self.function = _load_function(Path(config.file), config.function_name)
+        self.function = load_function(config)
         self.signature = inspect.signature(self.function)
         self.loop: asyncio.AbstractEventLoop | None = None
 
@@ -98,34 +96,3 @@ def _outcome(value: Any) -> Outcome:
         return float(value) if math.isfinite(value) else Failed("not_finite", repr(value))
     except (TypeError, ValueError, OverflowError):
         return Failed("not_a_number", f"{value!r:.60}")
-
-
-def _load_function(file: Path, name: str) -> Callable[..., Any]:
-    if str(file.parent) not in sys.path:
-        sys.path.insert(0, str(file.parent))
-    # Python trusts a cached module or .pyc after an edit; the key says that this source is what runs.
-    sources = {str(path) for path in local_sources(file)}
-    for loaded, module in list(sys.modules.items()):
-        if isinstance(module, type(sys)) and vars(module).get("__file__") in sources:
-            del sys.modules[loaded]
-    for source in sources:
-        if (cached := Path(importlib.util.cache_from_source(source))).exists():
-            with contextlib.suppress(OSError):
-                cached.unlink()
-    importlib.invalidate_caches()
-
-    spec = importlib.util.spec_from_file_location(f"baton_reward_{file.stem}", file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
-        ]
-        raise InputError(f"{file}, line {lines[-1] if lines else 1}: importing it raised {error!r}") from None
-    function = getattr(module, name, None)
-    if not callable(function):
-        defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise InputError(f"{file} has no function {name!r}. It has: {', '.join(defined) or 'none'}.")
-    return function

@@ -23,7 +23,10 @@ class RewardModelScorer:
         self.model = load_classifier(folder, dtype, run.config.trust_remote_code).to(self.device)
         self.tokenizer = load_tokenizer(run, config.model, config.chat_template)
         self.label = self._label_index()
-        self.max_tokens = min(self.tokenizer.model_max_length, context_length(self.model.config) or math.inf)
+        # RoBERTa and its kin number their positions from after the pad id.
+        unused = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None)
+        positions = (context_length(self.model.config) or math.inf) - (0 if unused is None else unused + 1)
+        self.max_tokens = min(self.tokenizer.model_max_length, positions)
 
     def score(self, responses: Sequence[Response], progress: Progress) -> list[Outcome]:
         encoded = [self._checked(response) for response in responses]

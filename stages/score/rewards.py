@@ -6,12 +6,8 @@ from stages.core.config import ScoreConfig
 from stages.core.tables import Row
 
 
-def reward_row(rollout: Row, values: Mapping[str, Row], config: ScoreConfig) -> Row:
-    """`reason` is null exactly when `reward` is the weighted sum; otherwise it says why not."""
-    row: Row = {"sample_id": rollout["sample_id"]}
-    for name, value in values.items():
-        row |= {f"score/{name}": value["value"], f"error/{name}": value["error"]}
-
+def overriding_rule(rollout: Row, config: ScoreConfig) -> Row | None:
+    """The reward and reason of a response that is dropped or given a fixed reward, whatever it scores."""
     length = len(rollout["completion_token_ids"]) - rollout["ends_in_stop_token"]
     rules = (
         ("unfinished", rollout["finish_reason"] == "length", config.unfinished),
@@ -19,7 +15,18 @@ def reward_row(rollout: Row, values: Mapping[str, Row], config: ScoreConfig) -> 
     )
     for reason, applies, rule in rules:
         if applies and rule != "keep":
-            return row | {"reward": None if rule == "drop" else rule, "reason": reason}
+            return {"reward": None if rule == "drop" else rule, "reason": reason}
+    return None
+
+
+def reward_row(rollout: Row, values: Mapping[str, Row], config: ScoreConfig) -> Row:
+    """`reason` is null exactly when `reward` is the weighted sum; otherwise it says why not."""
+    row: Row = {"sample_id": rollout["sample_id"]}
+    for name, value in values.items():
+        row |= {f"score/{name}": value["value"], f"error/{name}": value["error"]}
+
+    if rule := overriding_rule(rollout, config):
+        return row | rule
     if any(value["value"] is None for value in values.values()):
         return row | {"reward": None, "reason": "scorer_failed"}
     total = sum(scorer.weight * values[scorer.title]["value"] for scorer in config.scorers)

@@ -9,7 +9,7 @@ from stages.core.job import Job, Stage
 from stages.core.run import Run
 from stages.core.tables import PROMPTS, ROLLOUTS, VALUES, Row, index_by, scores_table
 from stages.score.python_function import PythonScorer
-from stages.score.rewards import reward_row
+from stages.score.rewards import overriding_rule, reward_row
 from stages.score.scorer import Failed, Outcome, Response, Scorer
 
 _MANY_UNFINISHED = 0.5
@@ -51,6 +51,7 @@ class ScoreStage(Stage):
         extras = {name: json.loads(prompt["extra_json"]) for name, prompt in prompts.items()}
         absent = dict.fromkeys(column for extra in extras.values() for column in extra)
         failures: list[Failed] = []
+        needed: list[Outcome] = []  # those that no rule overrides
         for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, job.inputs["rollouts"])):
             responses = [
                 Response(
@@ -67,19 +68,25 @@ class ScoreStage(Stage):
                 job.folder, [_value_row(*both) for both in zip(rollouts, outcomes, strict=True)], shard
             )
             failures += [outcome for outcome in outcomes if isinstance(outcome, Failed)]
+            needed += [
+                outcome
+                for rollout, outcome in zip(rollouts, outcomes, strict=True)
+                if not overriding_rule(rollout, self.config)
+            ]
 
         job.count(read=total, kept=total - len(failures), dropped=(failure.reason for failure in failures))
-        if failures:
-            what = (
-                f"{title} gave no score for {len(failures)} of {total} responses "
-                f"({job.rows.describe_drops()}; the first: {failures[0]})"
-            )
-            # Nothing is committed, so that the next run tries again after an outage.
-            if len(failures) / total > self.config.max_failed_share:
-                raise StageError(
-                    f"{what}, which is above score.max_failed_share = {self.config.max_failed_share}."
-                )
-            job.warn(job.step.name, what)
+        self._check_failures(job, title, needed)
+
+    def _check_failures(self, job: Job, title: str, outcomes: list[Outcome]) -> None:
+        failures = [outcome for outcome in outcomes if isinstance(outcome, Failed)]
+        if not failures:
+            return
+        what = f"{title} gave no score for {len(failures)} of {len(outcomes)} responses (the first: {failures[0]})"
+        limit = self.config.max_failed_share
+        # Nothing is committed, so that the next run tries again after an outage.
+        if len(failures) / len(outcomes) > limit:
+            raise StageError(f"{what}, which is above score.max_failed_share = {limit}.")
+        job.warn(job.step.name, what)
 
     def _combine(self, job: Job) -> None:
         self._check_unfinished(job)

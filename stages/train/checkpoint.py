@@ -18,6 +18,7 @@ from transformers import GenerationConfig
 from stages.core.errors import StageError
 from stages.core.run import Run
 from stages.models.description import generation_settings, load_model_config, stop_token_ids
+from stages.models.loading import load_causal_lm
 from stages.train.backends.base import MOMENTS, Slot, full_shape
 from stages.train.trainer import Trainer
 
@@ -58,7 +59,7 @@ def _save_settings(run: Run, lm: Any, tokenizer: Any, folder: Path) -> None:
     config = copy.deepcopy(original.get_text_config() if is_text_part else original)
     config.dtype, config.architectures = lm.dtype, [type(lm).__name__]
     config.save_pretrained(folder)
-    stops = stop_token_ids(start, original, tokenizer, run.config.generate.stop_token_ids)
+    stops = stop_token_ids(start, original, tokenizer, run.config.generate)
     settings = generation_settings(start) | ({"eos_token_id": stops} if stops else {})
     settings.pop("_from_model_config", None)
     (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
@@ -97,3 +98,10 @@ def load_state(trainer: Trainer, folder: Path, files: list[str]) -> None:
             for key in tensors.keys():  # noqa: SIM118 (not a dict)
                 slot, _, name = key.partition("/")
                 trainer.backend.write(parameters[name], slot, tensors.get_tensor(key))
+
+
+def load_masters(trainer: Trainer, policy: Path, trust_remote_code: bool) -> None:
+    """For a bf16 trainer that continues an fp32 one, whose policy is its only copy of the masters."""
+    exact = dict(load_causal_lm(policy, torch.float32, trust_remote_code).named_parameters())
+    for name, parameter in trainer.backend.model.lm.named_parameters():
+        trainer.backend.write(parameter, "master", exact[name].detach())

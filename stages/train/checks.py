@@ -74,7 +74,10 @@ def _compare(
     gap = Gap.between(*([value for response in side for value in response] for side in (own, stored)))
     job.summary[f"{other}_gap"] = asdict(gap)
     log.info("the trainer's log-probs differ from the %s's by %s", other, gap)
-    limit = gap_limit(job.run.config.checks, dtype_name(runner.model.dtype), stored_dtype)
+    dtypes = [dtype_name(runner.model.dtype), stored_dtype]
+    if "previous" in job.inputs:  # the sampler got the policy rounded to that step's dtype
+        dtypes.append(job.inputs["previous"].summary["dtype"])
+    limit = gap_limit(job.run.config.checks, *dtypes)
     if gap.exceeds(limit):
         raise StageError(
             f"The trainer's log-probs differ from the {other}'s by {gap}, "

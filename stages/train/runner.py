@@ -6,8 +6,8 @@ from operator import attrgetter, itemgetter
 import torch
 
 from stages.core.config import TrainConfig
-from stages.models.fast_path import Forward, choose_fast_path
-from stages.models.logprobs import LogprobModel
+from stages.models.fast_path import choose_fast_path
+from stages.models.logprobs import Forward, LogprobModel
 from stages.models.packing import FILLER, Group
 from stages.models.sampling import Distribution
 from stages.train.batching import micro_batches, split_group, split_to_fit

@@ -12,13 +12,13 @@ from stages.core.job import Job, Stage, log
 from stages.core.manifest import Manifest
 from stages.core.run import Run
 from stages.core.tables import PAIRS, REFERENCE, ROLLOUTS, Row, index_by, metrics_table
-from stages.models.fast_path import Forward
 from stages.models.loading import dtype_name
+from stages.models.logprobs import by_response
 from stages.models.sampling import Distribution
 from stages.models.tokenizer import load_policy_tokenizer, require_same_vocabulary, vocabulary_digest
 from stages.train import checks
 from stages.train.backends.base import load_model
-from stages.train.checkpoint import load_state, save_policy, save_state
+from stages.train.checkpoint import load_masters, load_state, save_policy, save_state
 from stages.train.examples import Example, make_examples, responses_of
 from stages.train.ranks import Ranks
 from stages.train.runner import Runner
@@ -80,13 +80,13 @@ class TrainStage(Stage):
             return self._trainer_after(job.inputs.get("policy")).runner  # the policy is the reference
         if self._initial is None:
             folder, config, device = self.run.policy_folder(None), self.run.config, self.ranks.device
-            forward: Forward
             if self.config.deepspeed_stage == 3:
                 from stages.train.backends.zero import load_sharded_frozen
 
                 model, forward = load_sharded_frozen(folder, config, self.ranks)
             else:
-                model = forward = load_model(folder, config, device, trainable=False).to(device)
+                model = load_model(folder, config, device, trainable=False).to(device)
+                forward = by_response(model)
             self._initial = Runner(model, forward, self.config, self.ranks)
         return self._initial
 
@@ -105,6 +105,10 @@ class TrainStage(Stage):
                     name.removeprefix("state/") for name in trained.files if name.startswith("state/tensors")
                 ]
                 load_state(self._trainer, self.run.store.local_folder(trained, "state"), files)
+                if trained.summary["dtype"] == "float32" != _dtype(self._trainer.runner):
+                    load_masters(
+                        self._trainer, self.run.policy_folder(trained), self.run.config.trust_remote_code
+                    )
             self._holds = wanted
         return self._trainer
 

@@ -90,9 +90,13 @@ class Project:
     def start(self, *overrides):
         command = [*BATON, "run", "pipeline.yaml", *overrides]
         return subprocess.Popen(
-            command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
- # A test run in the background inherits an ignored SIGINT.
- preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            command,
+            cwd=self.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            # A test run in the background inherits an ignored SIGINT.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def status(self):

@@ -30,6 +30,7 @@ ARCHITECTURES = {
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 2},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 4},
     "bert": SIZE,
+    "roberta": SIZE,
 }
 
 

@@ -39,7 +39,24 @@ def assert_resumes_exactly(folder, scratch, **train):
     assert all(map(torch.equal, masters(first), masters(second)))
 
 
+def release_every_parameter(settings):
+    """ZeRO-3 keeps small tensors gathered, and a tiny model has no others."""
+
+    def strict(*given):
+        values = settings(*given)
+        values["zero_optimization"] |= {
+            "stage3_param_persistence_threshold": 0,
+            "stage3_max_reuse_distance": 0,
+        }
+        return values
+
+    return strict
+
+
 if __name__ == "__main__":
+    from stages.train.backends import zero
+
+    zero._settings = release_every_parameter(zero._settings)
     folder, scratch, stage = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
     placement = {"processes": 2, "zero_stage": stage}
     for options in (
@@ -50,6 +67,7 @@ if __name__ == "__main__":
         trainer = assert_equals_plain_dpo(folder, **placement, **options)
         assert trainer.backend.engine.zero_optimization_stage() == stage
         assert trainer.backend.model.chunks_logits
+        assert (trainer.backend.model.head.weight.numel() == 0) == (stage == 3)
         assert trainer.backend.model.layout == ("padded" if "packing" in options else "dense")
     assert_equals_plain_dpo(folder, tolerance=0.1, dtype="bfloat16", micro_batch_tokens=1, **placement)
     assert_resumes_exactly(folder, scratch / "state", **placement)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from stages.core.config import Config, TrainConfig
-from stages.models.fast_path import Forward
 from stages.models.loading import load_causal_lm, resolve_dtype
-from stages.models.logprobs import LogprobModel
+from stages.models.logprobs import Forward, LogprobModel
 from stages.models.packing import FILLER
 from stages.models.sampling import Distribution
 

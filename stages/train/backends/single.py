@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from stages.core.config import Config
-from stages.models.fast_path import Forward
+from stages.models.logprobs import Forward, by_response
 from stages.train.backends.base import MOMENTS, Slot, load_model, make_adamw, set_learning_rate
 
 
@@ -22,7 +22,7 @@ class SingleDevice:
         self.max_grad_norm = config.train.max_grad_norm or torch.inf
         self.accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision="no")
         self.model = load_model(folder, config, device, trainable=True).to(device)
-        self.forward: Forward = self.model
+        self.forward: Forward = by_response(self.model)
         self.masters: dict[Tensor, Tensor] = {
             weight: weight if weight.dtype == torch.float32 else weight.detach().float().requires_grad_()
             for weight in self.model.parameters()

@@ -1,7 +1,5 @@
 """DeepSpeed, ZeRO stages 0 to 3."""
 
-import os
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +10,13 @@ from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from stages.core.config import Config
-from stages.models.fast_path import Forward
 from stages.models.loading import resolve_dtype
-from stages.models.logprobs import LogprobModel
+from stages.models.logprobs import Forward, LogprobModel, by_response
 from stages.train.backends.base import Slot, full_shape, load_model, make_adamw, set_learning_rate, zero_loss
 from stages.train.ranks import Ranks
 
-# DeepSpeed compiles a small extension with ninja, which pip put beside this interpreter.
-os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+# On a CPU, DeepSpeed would spend a minute compiling an all-reduce that only its inference engine calls.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 class Zero:
@@ -32,7 +29,7 @@ class Zero:
         self.optimizer = make_adamw(weights, config.train)
         listed = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         self.engine = deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=settings)[0]
-        self.forward: Forward = self.engine
+        self.forward: Forward = by_response(self.engine)
         self.is_sharded = bool(config.train.deepspeed_stage)
         # Stage 0 shards nothing; in bf16 it puts fp32 copies in the optimizer, in the weights' places.
         held = [master for group in self.optimizer.param_groups for master in group["params"]]
@@ -79,6 +76,9 @@ class Zero:
     def set_steps_taken(self, steps: int) -> None:
         if not self.has_stepped:  # DeepSpeed lays out the state during its first step
             self.backward(zero_loss(self.forward), learning_rate=0.0, is_last=True)
+            # Stages 1 and 2 link it to the parameters after the first group's step, missing the others.
+            if relink := getattr(self.engine.optimizer, "_relink_hp_params_optimizer_state", None):
+                relink()
         for state in self.optimizer.state.values():
             if "step" in state:
                 state["step"].fill_(steps)
@@ -91,7 +91,7 @@ def load_sharded_frozen(folder: Path, config: Config, ranks: Ranks) -> tuple[Log
     """A reference model under ZeRO-3, where a whole copy on each rank may not fit."""
     settings = _settings(config, ranks)
     model = _load(folder, config, ranks, settings, trainable=False)
-    return model, deepspeed.initialize(model=model, config=settings)[0].eval()
+    return model, by_response(deepspeed.initialize(model=model, config=settings)[0].eval())
 
 
 def _load(
