@@ -1,5 +1,6 @@
 """The `baton` command line. Each command imports what it needs, so that `--help` is quick."""
 
+import io
 import json
 import signal
 import sys
@@ -130,6 +131,8 @@ def _open(run_dir: str) -> "Plan":
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # model text may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Exiting by exception lets the scheduler stop its workers on the way out.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup

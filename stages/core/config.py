@@ -69,6 +69,12 @@ def _check_rule(value: Any) -> Any:
     raise ValueError(f"must be keep, drop or a number, not {value!r}")
 
 
+def _check_name(value: str) -> str:
+    if not value or "/" in value or not value.isprintable():
+        raise ValueError("must be printable text without a slash")
+    return value
+
+
 PathOrUrl = Annotated[str, AfterValidator(_resolve_path)]
 ModelName = Annotated[str, AfterValidator(_resolve_model)]
 ChatTemplate = Annotated[str, AfterValidator(_resolve_template)]
@@ -118,7 +124,7 @@ class GenerateConfig(StageSection):
 
 
 class ScorerSection(Section):
-    name: Annotated[str, Field(pattern=r"^[\w.@-]+$")] | None = None
+    name: Annotated[str, AfterValidator(_check_name)] | None = None
     weight: float = 1.0
 
 

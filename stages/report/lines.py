@@ -19,8 +19,8 @@ def describe(step: Step, manifest: Manifest) -> str:
             what = f"{rows.kept} prompts"
         case "generate":
             what = (
-                f"{rows.kept} samples, {summary['tokens']} tokens, {summary['unfinished_share']:.0%} cut off, "
-                f"{summary['duplicate_share']:.0%} duplicates"
+                f"{rows.kept} samples, {summary['tokens']} tokens, "
+                f"{summary['unfinished_share']:.0%} cut off, {summary['duplicate_share']:.0%} duplicates"
             )
         case "scorer" | "reference":
             what = f"{rows.kept} samples"

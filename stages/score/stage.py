@@ -81,7 +81,8 @@ class ScoreStage(Stage):
         failures = [outcome for outcome in outcomes if isinstance(outcome, Failed)]
         if not failures:
             return
-        what = f"{title} gave no score for {len(failures)} of {len(outcomes)} responses (the first: {failures[0]})"
+        count = f"{len(failures)} of {len(outcomes)} responses"
+        what = f"{title} gave no score for {count} (the first: {failures[0]})"
         limit = self.config.max_failed_share
         # Nothing is committed, so that the next run tries again after an outage.
         if len(failures) / len(outcomes) > limit:

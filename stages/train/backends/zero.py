@@ -91,7 +91,7 @@ def load_sharded_frozen(folder: Path, config: Config, ranks: Ranks) -> tuple[Log
     """A reference model under ZeRO-3, where a whole copy on each rank may not fit."""
     settings = _settings(config, ranks)
     model = _load(folder, config, ranks, settings, trainable=False)
-    return model, by_response(deepspeed.initialize(model=model, config=settings)[0].eval())
+    return model, by_response(deepspeed.initialize(model=model, config=settings)[0])
 
 
 def _load(
