@@ -4,7 +4,7 @@
 run_dir: runs/quickstart
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, a folder or an fsspec URL
 seed: 0
-iterations: 4        # each one samples, scores, builds pairs and trains; raise it to extend a run
+iterations: 3        # each one samples, scores, builds pairs and trains; raise it to extend a run
 staleness: 0         # above 0, sampling runs that many policies behind and overlaps training
 
 data:
