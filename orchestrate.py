@@ -36,9 +36,11 @@ def init(
     """Write a commented config and its sample files."""
     from stages.recipes import write_recipe
 
-    for file in write_recipe(recipe, folder):
+    files = write_recipe(recipe, folder)
+    for file in files:
         print(f"Wrote {file}")
-    print(f"Next: baton run {folder / 'pipeline.yaml'}")
+    configs = [folder / name for name in ("sft.yaml", "pipeline.yaml") if folder / name in files]
+    print("Next: " + " && ".join(f"baton run {config}" for config in configs))
 
 
 @app.command()
@@ -98,7 +100,9 @@ def status(
 @app.command()
 def export(
     run_dir: RunDir,
-    what: Annotated[str, typer.Argument(help="prompts, rollouts, scores, pairs, metrics or model.")],
+    what: Annotated[
+        str, typer.Argument(help="prompts, rollouts, scores, pairs, selected, metrics, model or adapter.")
+    ],
     to: Annotated[Path, typer.Option(help="A .jsonl, .parquet or .csv file; for a model, a new folder.")],
     iteration: Iteration = None,
     policy: Annotated[

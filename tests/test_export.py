@@ -62,7 +62,7 @@ def test_a_bad_export_is_refused_and_loses_nothing(project, tmp_path):
     for arguments, message in [
         (("model", project.folder, None, None), "not an empty folder"),
         (("model", tmp_path / "m", 1, None), "train/1 has not been made yet"),
-        (("model", tmp_path / "m", None, "best"), "needs held-out rewards"),
+        (("model", tmp_path / "m", None, "best"), "found by held-out rewards"),
         (("pairs", tmp_path / "p.jsonl", 7, None), "the last is build/1"),
         (("pairs", tmp_path / "p.xlsx", None, None), "must end in"),
         (("pears", tmp_path / "p.jsonl", None, None), "The choices are"),

@@ -10,7 +10,7 @@ import torch
 from stages.core.processes import run_ranks
 from stages.models.packing import token_cost
 from stages.train.batching import micro_batches, split_to_fit
-from stages.train.examples import Example, Response
+from stages.train.examples import Example, Pair, Response
 from stages.train.objectives.dpo import Dpo
 from tests.support import tiny
 from tests.support.gradients import UNEVEN, assert_equals_plain_dpo, make_config, make_examples
@@ -68,9 +68,10 @@ def dpo_means(loss, swapped=False):
     policy = [torch.tensor([value]) for value in (-10.0, -14.0, -20.0, -18.0, -7.0, -9.0)]
     responses = [Response(str(n), [0], [value]) for n, value in enumerate((-11, -12, -19, -19.5, -7, -9))]
     order = [1, 0, 3, 2, 5, 4] if swapped else list(range(6))
-    examples = [Example([0], [(responses[order[n]], responses[order[n + 1]])]) for n in (0, 2, 4)]
-    sums = Dpo(make_config("unused", loss=loss, beta=0.05).train).sums(examples, [policy[n] for n in order])
-    return {name: value.item() / 3 for name, value in sums.items()}
+    examples = [Example([0], [Pair(responses[order[n]], responses[order[n + 1]])]) for n in (0, 2, 4)]
+    objective = Dpo(make_config("unused", loss=loss, beta=0.05).train)
+    total, figures = objective.loss(examples, [policy[n] for n in order])
+    return {"loss": total.item() / 3} | {name: value.float().mean().item() for name, value in figures.items()}
 
 
 def test_the_losses_match_worked_examples():

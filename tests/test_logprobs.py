@@ -9,7 +9,8 @@ from stages.models import fast_path
 from stages.models.fast_path import choose_fast_path
 from stages.models.head import ChunkedHead, pick_logprobs
 from stages.models.loading import load_causal_lm
-from stages.models.logprobs import LogprobModel, by_response
+from stages.models.logprobs import LogprobModel
+from stages.models.network import by_response
 from stages.models.packing import Group, lay_out, token_cost
 from stages.models.sampling import Distribution
 from tests.support import plain, tiny

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from stages.core.config import ScoreConfig
+from stages.core.config.score import ScoreConfig
 from stages.core.errors import InputError, StageError
 from stages.score.reward_model import RewardModelScorer
 from stages.score.rewards import reward_row

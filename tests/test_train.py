@@ -9,6 +9,7 @@ import transformers
 
 from stages.core.errors import StageError
 from stages.core.job import execute
+from stages.core.run import Run
 from stages.core.tables import REFERENCE
 from stages.core.worker import create_stage
 from stages.generate import stage as generate_stage
@@ -206,7 +207,7 @@ def test_updates_too_small_for_bf16_add_up_across_iterations(project, tmp_path):
     run = project.plan(f"model={tmp_path / '0'}").run
     config = make_config(tmp_path / "0", dtype="bfloat16")
     for iteration in range(20):
-        trainer = Trainer(tmp_path / str(iteration), config, Ranks())
+        trainer = Trainer(tmp_path / str(iteration), Run.from_config(config), Ranks())
         if iteration:
             checkpoint.load_state(trainer, tmp_path / f"state-{iteration}", ["tensors-00000.safetensors"])
         weight = trainer.backend.model.lm.model.norm.weight
@@ -248,7 +249,7 @@ def test_a_bf16_policy_is_its_masters_rounded(project):
 
 
 def test_a_loss_that_is_not_finite_is_never_published(project, monkeypatch):
-    monkeypatch.setitem(dpo.LOSSES, "sigmoid", lambda margin, beta: margin.sum() * math.nan)
+    monkeypatch.setitem(dpo.LOSSES, "sigmoid", lambda margin, confidence, beta: margin.sum() * math.nan)
     with pytest.raises(StageError, match="no policy was saved"):
         project.run()
     assert "train/0" not in project.plan().done
@@ -291,7 +292,7 @@ def test_a_policy_loads_in_stock_transformers_with_its_template_and_stop_ids(pro
 def test_a_run_that_moves_between_fp32_and_bf16_machines_keeps_its_small_updates(project, monkeypatch):
     options = ("train.dtype=auto", "train.learning_rate=1e-7")
     for iterations, dtype in enumerate((torch.float32, torch.bfloat16, torch.float32), 1):
-        monkeypatch.setattr("stages.train.backends.base.resolve_dtype", lambda setting, dtype=dtype: dtype)
+        monkeypatch.setattr("stages.train.networks.resolve_dtype", lambda setting, dtype=dtype: dtype)
         plan = project.run(*options, f"iterations={iterations}")
     assert [plan.done[f"train/{i}"].summary["dtype"] for i in range(3)] == ["float32", "bfloat16", "float32"]
     torch.testing.assert_close(weights(plan, 3), weights(plan, 0), atol=1e-6, rtol=0)

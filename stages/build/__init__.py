@@ -1,1 +1,1 @@
-"""Rewards -> preference pairs. No torch."""
+"""Rewards -> pairs, winners or advantages. No torch."""

@@ -14,6 +14,7 @@ class Candidate:
     text: str
     score: float
     is_penalised: bool = False  # it has a fixed score for being unfinished or too short
+    implicit: tuple[float, float] | None = None  # its implicit reward in this round and in the last
 
 
 Pair = tuple[Candidate, Candidate]  # chosen, rejected

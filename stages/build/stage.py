@@ -1,42 +1,65 @@
-"""The build stage: join rollouts with their rewards, and make pairs."""
+"""The build stage: join rollouts with their rewards, and make what the algorithm learns from."""
 
-from stages.build.pairing import Candidate, pair_up
+from collections import Counter
+from statistics import fmean, pstdev
+
+from stages.build.builders import BUILDERS
+from stages.build.pairing import Candidate
 from stages.core.job import Job, Stage
-from stages.core.tables import DROPPED, PAIRS, ROLLOUTS, SCORES, Row, group_by, index_by
+from stages.core.tables import DROPPED, ROLLOUTS, SCORES, Row, built_table, group_by, index_by, sample_ids
 
 
 class BuildStage(Stage):
     def perform(self, job: Job) -> None:
+        config = self.run.config
+        assert config.build is not None
         rollouts = index_by("sample_id", job.read("rollouts", ROLLOUTS))
         scores = index_by("sample_id", job.read("scores", SCORES))
-        pairs: list[Row] = []
+        rows: list[Row] = []
         dropped: dict[str, str] = {}
-        for group in group_by("prompt_id", rollouts.values()).values():
-            pairs += self._pairs(job, group, scores, dropped)
+        counts: Counter[str] = Counter()
+        for prompt_id, group in group_by("prompt_id", rollouts.values()).items():
+            if candidates := self._candidates(job, group, scores, dropped):
+                built = BUILDERS[config.material](candidates, config.build, config)
+                rows += [
+                    {"iteration": job.step.iteration or 0, "prompt_id": prompt_id, **row}
+                    for row in built.rows
+                ]
+                dropped |= built.dropped
+                counts += built.counts
 
-        used = {pair[side] for pair in pairs for side in ("chosen_id", "rejected_id")}
+        used = {name for row in rows for name in sample_ids(row)}
         job.count(read=len(rollouts), kept=len(used), dropped=dropped.values())
-        if outranked := job.rows.dropped.get("penalty_outranks"):
+        if outranked := job.rows.dropped.get("penalty_outranks", 0) + counts.pop("penalty_outranks", 0):
             job.warn(
                 "penalty",
-                f"{outranked} responses made no pair because a fixed score beat the real ones; "
+                f"a fixed score beat the real ones for {outranked} responses; "
                 "lower score.unfinished or score.too_short",
             )
-        earlier = job.read("earlier_pairs", PAIRS) if "earlier_pairs" in job.inputs else []
-        job.summary = {"pairs": len(earlier) + len(pairs), "new_pairs": len(pairs)}
-        PAIRS.write(job.folder, earlier + pairs)
+        table = built_table(config.material)
+        role = f"earlier_{table.name}"
+        earlier = job.read(role, table) if role in job.inputs else []
+        job.summary = {table.name: len(earlier) + len(rows), f"new_{table.name}": len(rows)}
+        if config.material == "advantages":
+            job.summary["flat_groups"] = dict(sorted(counts.items()))
+        if config.implicit_scorer:
+            job.summary["consistency"] = _consistency_figures(rows)
+        table.write(job.folder, earlier + rows)
         DROPPED.write(
             job.folder, [{"id": name, "reason": reason} for name, reason in sorted(dropped.items())]
         )
 
-    def _pairs(
+    def _candidates(
         self, job: Job, group: list[Row], scores: dict[str, Row], dropped: dict[str, str]
-    ) -> list[Row]:
+    ) -> list[Candidate]:
         config = self.run.config
         assert config.build is not None
-        max_length = config.train.max_length if config.train else None
+        # A stored completion can be longer than the model's context.
+        max_length = config.train and job.inputs["rollouts"].summary.get(
+            "max_tokens", config.train.max_length
+        )
         candidates = []
-        for rollout in group:
+        for rollout in sorted(group, key=lambda rollout: rollout["sample_id"]):
             name, length = rollout["sample_id"], len(rollout["completion_token_ids"])
             reward, reason = scores[name]["reward"], scores[name]["reason"]
             if reward is None:
@@ -45,16 +68,22 @@ class BuildStage(Stage):
                 dropped[name] = "over_max_length"  # never clipped: the cut part may be what was scored
             else:
                 score = reward if reason else reward - config.build.length_penalty * length
-                candidates.append(Candidate(name, rollout["completion"], score, is_penalised=bool(reason)))
-        pairs, unpaired = pair_up(candidates, config.build, config.seed)
-        dropped |= unpaired
-        return [
-            {
-                "iteration": job.step.iteration,
-                "prompt_id": group[0]["prompt_id"],
-                "chosen_id": chosen.sample_id,
-                "rejected_id": rejected.sample_id,
-                "margin": chosen.score - rejected.score,
-            }
-            for chosen, rejected in pairs
-        ]
+                candidates.append(
+                    Candidate(name, rollout["completion"], score, bool(reason), self._implicit(scores[name]))
+                )
+        return candidates
+
+    def _implicit(self, score: Row) -> tuple[float, float] | None:
+        scorer = self.run.config.implicit_scorer
+        if scorer is None or score.get("previous_implicit") is None:
+            return None
+        return score[f"score/{scorer.title}"], score["previous_implicit"]
+
+
+def _consistency_figures(pairs: list[Row]) -> dict[str, float] | None:
+    values = list(
+        {pair["prompt_id"]: pair["consistency"] for pair in pairs if pair["consistency"] is not None}.values()
+    )
+    if not values:
+        return None
+    return {"mean": fmean(values), "min": min(values), "max": max(values), "std": pstdev(values)}

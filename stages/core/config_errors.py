@@ -8,7 +8,10 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from stages.core.config import Config, ScorerConfig, Section
+from stages.core.config import Config
+from stages.core.config.fields import Section
+from stages.core.config.score import ScorerConfig
+from stages.core.config.train import ALGORITHMS, LoraConfig
 
 # What TRL, OpenRLHF, verl and vLLM call the same settings.
 _OTHER_NAMES = {
@@ -20,6 +23,16 @@ _OTHER_NAMES = {
     "num_train_epochs": "epochs",
     "lr_scheduler_type": "schedule",
     "output_dir": "run_dir",
+    "cliprange": "clip_range",
+    "epsilon": "clip_range",
+    "epsilon_high": "clip_range_high",
+    "cliprange_value": "value_clip_range",
+    "vf_coef": "value_coef",
+    "lam": "gae_lambda",
+    "init_kl_coef": "kl_coef",
+    "loss_type": "loss",
+    "r": "rank",
+    "lora_alpha": "alpha",
 }
 _SCORERS = {get_args(scorer.model_fields["kind"].annotation)[0]: scorer for scorer in get_args(ScorerConfig)}
 
@@ -40,10 +53,12 @@ def _explain(problem: ErrorDetails) -> str:
             return f"{key}: is required"
         case "union_tag_not_found":
             return f"{key}.kind: is required; one of {', '.join(_SCORERS)}"
+        case "union_tag_invalid" if key == "train":
+            return _not_a_choice("train.algorithm", context["tag"], list(ALGORITHMS))
         case "union_tag_invalid":
             return _not_a_choice(f"{key}.kind", context["tag"], list(_SCORERS))
         case "literal_error":
-            return _not_a_choice(key, given, re.findall(r"'(\w+)'", context["expected"]))
+            return _not_a_choice(key, given, re.findall(r"\w+", context["expected"].replace(" or ", " ")))
         case "model_type" | "model_attributes_type":
             return f"{key}: must be a section of `key: value` settings, not {given!r:.80}"
         case "value_error":
@@ -65,7 +80,12 @@ def _locate(location: Iterable[str | int]) -> tuple[type[Section], list[str]]:
         if path[-2:-1] == ["scorers"] and part in _SCORERS and section not in _SCORERS.values():
             section = _SCORERS[part]
             continue
-        if len(path) == 1:
+        if path == ["train"] and section is Config and part in ALGORITHMS:
+            section = ALGORITHMS[part]
+            continue
+        if path == ["train", "lora"]:
+            section = LoraConfig
+        elif len(path) == 1:
             section = _subsection(path[0]) or section
         path.append(part)
     return section, path
@@ -82,6 +102,10 @@ def _all_keys() -> Iterator[str]:
         yield key
         if section := _subsection(key):
             yield from (f"{key}.{inner}" for inner in section.model_fields)
+    yield from dict.fromkeys(
+        f"train.{key}" for section in ALGORITHMS.values() for key in section.model_fields
+    )
+    yield from (f"train.lora.{key}" for key in LoraConfig.model_fields)
 
 
 def _nearest_key(section: type[Section], path: list[str]) -> str:

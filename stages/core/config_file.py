@@ -1,5 +1,6 @@
 """Reading a YAML config and its `key=value` overrides."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
 
 from stages.core.config import Config
+from stages.core.config.unused import set_aside_unused
 from stages.core.config_errors import explain
 from stages.core.errors import InputError
 from stages.core.text import decode_text
@@ -25,6 +27,8 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     _fill_bare_sections(values, text)
     for override in overrides:
         values = _apply(values, override)
+    for warning in set_aside_unused(values):
+        print(f"warning: {warning}", file=sys.stderr)
     try:
         return Config.model_validate(values, context={"folder": path.absolute().parent})
     except ValidationError as error:
@@ -47,6 +51,13 @@ def _fill_bare_sections(values: dict[str, Any], text: str) -> None:
     for key, node in YAML(typ="safe", pure=True).compose(text).value:
         if key.value in ("generate", "score", "build", "train", "evaluate", "checks", "launcher"):
             values[key.value] = {} if node.value == "" else values[key.value]
+        if (
+            key.value == "train"
+            and isinstance(values["train"], dict)
+            and values["train"].get("lora", 0) is None
+        ):
+            is_bare = any((name.value, inner.value) == ("lora", "") for name, inner in node.value)
+            values["train"]["lora"] = {} if is_bare else None
 
 
 def _apply(values: dict[str, Any], override: str) -> Any:

@@ -18,7 +18,17 @@ from stages.core.tables import Row, Table
 
 log = logging.getLogger("baton")
 
-_LIBRARIES = ("pyarrow", "torch", "transformers", "tokenizers", "accelerate", "deepspeed", "vllm")
+_LIBRARIES = (
+    "pyarrow",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "accelerate",
+    "deepspeed",
+    "vllm",
+    "peft",
+    "bitsandbytes",
+)
 
 
 class Job:

@@ -5,7 +5,8 @@ from pydantic import BaseModel
 from stages.core.hashing import digest_json
 from stages.core.manifest import Manifest
 from stages.core.run import Run
-from stages.core.steps import Need, Step, list_steps
+from stages.core.step import Need, Step
+from stages.core.steps import list_steps
 
 
 class Task(BaseModel):

@@ -27,7 +27,7 @@ def disable_telemetry() -> None:
 def stage_command(config: Config, stage: str, arguments: Sequence[str]) -> list[str]:
     python = config.interpreter(stage) or sys.executable
     if shutil.which(python) is None:
-        raise InputError(f"{'generate' if stage == 'prepare' else stage}.python: cannot run {python}")
+        raise InputError(f"{config.section_of(stage)}.python: cannot run {python}")
     # -P keeps the user's own files in the current folder from shadowing libraries.
     return [python, "-P", "-m", f"stages.{stage}", *arguments]
 

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from stages.core.config import PythonScorerConfig
+from stages.core.config.score import PythonScorerConfig
 from stages.core.errors import InputError
 from stages.core.hashing import digest_bytes, digest_json
 

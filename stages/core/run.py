@@ -55,7 +55,9 @@ class Run:
             raise InputError(f"run_dir: cannot write to {self.store.root}: {error}") from None
 
     def model_folder(self, source: str, *, weights: bool = True) -> Path:
-        return model_folder(source, self.pins[source], weights=weights)
+        return model_folder(
+            source, self.pins[source], weights=weights, trust_remote_code=self.config.trust_remote_code
+        )
 
     def policy_folder(self, trained: Manifest | None) -> Path:
         """The policy in a train artifact; without one, the model that the run starts from."""

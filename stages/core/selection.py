@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stages.core.errors import InputError
 from stages.core.plan import Plan
-from stages.core.steps import STAGES, Step
+from stages.core.step import STAGES, Step
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,14 @@ def select(
     everything = list(plan.steps.values())
     steps = [step for step in everything if step.stage == stage]
     if not steps:
-        needed = "data.eval and a score section" if stage == "evaluate" else f"a {stage} section"
+        needed = "data.eval and a score or train section" if stage == "evaluate" else f"a {stage} section"
         raise InputError(f"This config does not run {stage}: that needs {needed}.")
-    if stage == "prepare":
+    if stage == "prepare" and iteration is None and policy is None:
         return Selection(steps, [])
+    if stage == "prepare":
+        slices = [step for step in steps if (step.iteration, step.policy) == (iteration, policy)]
+        files = [step for step in steps if step.kind == "prepare"]
+        return Selection(slices, files) if slices else Selection(files, [])
 
     if iteration is None and policy is None:
         raise InputError("Say which one: --iteration N, or --policy N for the held-out prompts.")
@@ -40,7 +44,7 @@ def select(
         raise InputError(
             f"{stage} has nothing to do for {_flag(iteration, policy)}. It runs for {_ranges(steps)}."
         )
-    support = [step for step in everything if _supports(step, stage, policy)]
+    support = [step for step in everything if _supports(step, stage, iteration, policy, plan)]
     _check_inputs(plan, support + chosen, config_arguments)
     return Selection(chosen, support)
 
@@ -49,9 +53,11 @@ def stage_flags(step: Step) -> list[str]:
     return [] if step.kind == "prepare" else _flag(step.iteration, step.policy).split()
 
 
-def _supports(step: Step, stage: str, policy: int | None) -> bool:
+def _supports(step: Step, stage: str, iteration: int | None, policy: int | None, plan: Plan) -> bool:
     if step.kind == "prepare":
-        return stage in ("generate", "evaluate")
+        return stage in ("generate", "evaluate") or plan.run.config.generate is None
+    if step.kind == "slice" and iteration is not None:
+        return step.iteration == iteration
     # A policy's figures include its change from policy 0.
     return stage == "evaluate" and step.policy in (0, policy) and step.stage != "evaluate"
 

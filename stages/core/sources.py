@@ -7,7 +7,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from stages.core.config import Config, RewardModelConfig
+from stages.core.adapters import ADAPTER_CONFIG, base_named_by, merged_folder
+from stages.core.config import Config
+from stages.core.config.fields import without_policy
+from stages.core.config.score import ImplicitScorerConfig, RewardModelConfig
+from stages.core.config.train import PpoConfig
 from stages.core.errors import InputError
 from stages.core.hashing import digest_bytes, digest_json, digest_stream
 from stages.core.location import Location, cache_folder
@@ -23,11 +27,13 @@ SourceKind = Literal["file", "model"]
 class Pin(BaseModel):
     digest: str  # of the content; for a hub model, its commit
     stamp: str = ""  # sizes and times of the files: while they hold, a large source is not read again
+    folder: str | None = None  # for a run directory: where the policy that it stands for lies
+    base: "tuple[str, Pin] | None" = None  # for an adapter: the model that it applies to
 
 
 def pin_sources(config: Config, known: Mapping[str, Pin]) -> dict[str, Pin]:
     # Hub commits stay on record even while the config does not name their model.
-    pins = {source: pin for source, pin in known.items() if _is_on_hub(source)}
+    pins = {source: pin for source, pin in known.items() if is_on_hub(source)}
     scorers = {scorer.file: scorer for scorer in config.score.python_scorers} if config.score else {}
     for key, kind, source in _sources(config):
         try:
@@ -39,6 +45,12 @@ def pin_sources(config: Config, known: Mapping[str, Pin]) -> dict[str, Pin]:
         except OSError as error:
             raise InputError(f"{key}: cannot read {source}: {error}") from None
     refuse_clashing_modules(list(scorers.values()))
+    implicit = config.implicit_scorer
+    if implicit and pins[implicit.reference].digest == pins[config.model].digest:
+        raise InputError(
+            "score.scorers: the implicit scorer's reference is the run's own model, so every first reward "
+            "would be 0. Name the model from before its SFT."
+        )
     return pins
 
 
@@ -53,10 +65,10 @@ def changed_during_run(source: str) -> InputError:
     return InputError(f"{source} changed after the run started. Run the command again to use it as it is.")
 
 
-def model_folder(source: str, pin: Pin, *, weights: bool = True) -> Path:
+def model_folder(source: str, pin: Pin, *, weights: bool = True, trust_remote_code: bool = False) -> Path:
     """A local folder that holds the pinned model, downloaded if need be."""
     patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
-    if _is_on_hub(source):
+    if is_on_hub(source):
         from huggingface_hub import snapshot_download
 
         return Path(
@@ -67,9 +79,17 @@ def model_folder(source: str, pin: Pin, *, weights: bool = True) -> Path:
                 ignore_patterns=["*/*", "consolidated*"],
             )
         )
-    folder = Location.parse(source)
-    if _pin("model", source, pin).digest != pin.digest:
+    folder = Location.parse(pin.folder or source)
+    if _pin_files("model", folder, pin, pin.base).digest != pin.digest:
         raise changed_during_run(source)
+    local = _local_copy(folder, pin, _SMALL_FILES + _WEIGHT_FILES if pin.base else patterns)
+    if pin.base is None:
+        return local
+    base = model_folder(*pin.base, weights=weights, trust_remote_code=trust_remote_code)
+    return merged_folder(base, local, pin.digest, weights=weights, trust_remote_code=trust_remote_code)
+
+
+def _local_copy(folder: Location, pin: Pin, patterns: list[str]) -> Path:
     if folder.is_local:
         return Path(folder.path)
     copy = cache_folder() / "models" / pin.digest
@@ -95,8 +115,12 @@ def _sources(config: Config) -> Iterator[tuple[str, SourceKind, str]]:
         if isinstance(scorer, RewardModelConfig):
             yield from _template(key, scorer.chat_template)
             yield f"{key}.model", "model", scorer.model
+        elif isinstance(scorer, ImplicitScorerConfig):
+            yield f"{key}.reference", "model", scorer.reference
         else:
             yield f"{key}.function", "file", scorer.file
+    if isinstance(config.train, PpoConfig) and config.train.critic:
+        yield "train.critic", "model", config.train.critic
     yield "model", "model", config.model
 
 
@@ -106,25 +130,43 @@ def _template(section: str, setting: str) -> Iterator[tuple[str, SourceKind, str
 
 
 def _pin(kind: SourceKind, source: str, known: Pin | None) -> Pin:
-    if kind == "model" and _is_on_hub(source):
+    if kind == "model" and is_on_hub(source):
         # A run keeps the commit it started with, wherever the branch moves.
         return known or Pin(digest=_hub_commit(source))
     location = Location.parse(source)
+    if kind == "file":
+        return _pin_files(kind, location, known)
+    if Location.parse(f"{without_policy(source)}/run.json").exists():
+        from stages.core.results import policy_of_run  # which needs the plan, and so this module
+
+        folder, base = policy_of_run(source)
+        return _pin_files(kind, folder, known, base).model_copy(update={"folder": str(folder)})
+    if (location / ADAPTER_CONFIG).exists():
+        name = base_named_by(location)
+        earlier = known.base[1] if known and known.base and known.base[0] == name else None
+        return _pin_files(kind, location, known, (name, _pin(kind, name, earlier)))
+    return _pin_files(kind, location, known)
+
+
+def _pin_files(
+    kind: SourceKind, location: Location, known: Pin | None, base: tuple[str, Pin] | None = None
+) -> Pin:
     if not location.exists():
-        raise InputError(f"{source} does not exist")
+        raise InputError(f"{location} does not exist")
     if kind != "model" and location.fs.isdir(location.path):
-        raise InputError(f"{source} is a folder, not a file")
+        raise InputError(f"{location} is a folder, not a file")
+    under = {"base/": base[1].digest} if base else {}
     files = _checked_model_files(location) if kind == "model" else {"": location}
-    stamp = digest_json({name: _stamp(file) for name, file in files.items()})
+    stamp = digest_json({name: _stamp(file) for name, file in files.items()} | under)
     if known and known.stamp == stamp:
-        return known
-    digests = {name: _digest(file) for name, file in files.items()}
-    return Pin(digest=digest_json(digests) if kind == "model" else digests[""], stamp=stamp)
+        return Pin(digest=known.digest, stamp=stamp, base=base)
+    digests = {name: _digest(file) for name, file in files.items()} | under
+    return Pin(digest=digest_json(digests) if kind == "model" else digests[""], stamp=stamp, base=base)
 
 
 def _checked_model_files(folder: Location) -> dict[str, Location]:
     names = model_files(folder) if folder.fs.isdir(folder.path) else []
-    if "config.json" not in names:
+    if "config.json" not in names and ADAPTER_CONFIG not in names:
         raise InputError(f"{folder} is not a Hugging Face model folder: it has no config.json")
     if not any(_matches(name, _WEIGHT_FILES) for name in names):
         raise InputError(f"{folder} has no .safetensors weights, and Baton loads no other kind")
@@ -157,7 +199,7 @@ def _hub_commit(source: str) -> str:
         ) from None
 
 
-def _is_on_hub(source: str) -> bool:
+def is_on_hub(source: str) -> bool:
     return "://" not in source and not Path(source).is_absolute()
 
 

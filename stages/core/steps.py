@@ -1,67 +1,51 @@
 """Everything that a config asks for, as steps with their settings and inputs, in running order."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel
-
-from stages.core.config import RewardModelConfig, ScorerConfig, Section
+from stages.core.config import Config
+from stages.core.config.score import ImplicitScorerConfig, RewardModelConfig, ScorerConfig
+from stages.core.config.train import PpoConfig
 from stages.core.run import Run
-
-STAGES = ("prepare", "generate", "score", "build", "train", "evaluate")
-
-Kind = Literal["prepare", "generate", "scorer", "score", "build", "reference", "train", "evaluate"]
-
-
-class Need(BaseModel):
-    step: str
-    part: str = ""  # only the files under this prefix matter
-    lineage: bool = False  # the input's own key matters too
-
-
-class Step(BaseModel):
-    kind: Kind
-    name: str
-    shelf: str  # the store's folder for this step's artifacts
-    iteration: int | None = None  # set on the steps of the training loop
-    policy: int | None = None  # set on the steps that evaluate a policy
-    held_out: bool = False
-    needs: dict[str, Need] = {}
-    settings: dict[str, Any] = {}  # in full, for the manifest
-    keyed: dict[str, Any] = {}  # those that go into the key
-
-    @property
-    def stage(self) -> str:
-        return {"scorer": "score", "reference": "train"}.get(self.kind, self.kind)
+from stages.core.step import Kind, Need, Step, step_settings
+from stages.core.tables import built_table
 
 
 def list_steps(run: Run) -> list[Step]:
     config = run.config
     steps = [_prepare(run, held_out=False)]
-    if config.data.eval:
+    if config.data.has_held_out:
         steps.append(_prepare(run, held_out=True))
     steps += _evaluation(run, 0)
     for iteration in range(config.iterations):
-        steps += _sampling(run, iteration, held_out=False)
+        steps += _samples_and_scores(run, iteration, held_out=False)
         if config.build:
-            steps.append(_build(run, iteration))
+            steps.append(_build(run, iteration, held_out=False))
         if config.train:
             steps += _training(run, iteration)
             steps += _evaluation(run, iteration + 1)
     return steps
 
 
-def _settings(section: Section | None, omit: tuple[str, ...] = (), **more: Any) -> dict[str, Any]:
-    """A step's `settings` and `keyed`.
+def samples_step(config: Config, index: int, held_out: bool = False) -> str:
+    """The step that holds the responses of an iteration, or of a policy's evaluation."""
+    return _name("generate" if config.generate else "slice", index, held_out)
 
-    Defaults and None stay out of the key, so a release that adds a setting leaves old keys as they are.
-    """
-    settings, keyed = {}, {}
-    if section is not None:
-        settings = section.model_dump(exclude=set(omit))
-        keyed = section.model_dump(exclude={*omit, *section.UNKEYED}, exclude_defaults=True)
-    given = {name: value for name, value in more.items() if value is not None}
-    return {"settings": settings | more, "keyed": keyed | given}
+
+def built_step(config: Config, index: int, held_out: bool = False) -> str:
+    """The step that says which responses are trained on. Pairs and demonstrations come built."""
+    return _name("build" if config.build else "slice", index, held_out)
+
+
+def _name(kind: str, index: int, held_out: bool) -> str:
+    return f"eval-{kind}/{index}" if held_out else f"{kind}/{index}"
+
+
+def _step(kind: Kind, index: int, held_out: bool, needs: dict[str, Need], **fields: Any) -> Step:
+    """`index` is the iteration, or on the held-out prompts the policy."""
+    name = _name(kind, index, held_out and kind not in ("validate", "evaluate"))
+    place = {"policy": index, "held_out": True} if held_out else {"iteration": index}
+    return Step(kind=kind, needs=needs, **{"name": name, "shelf": name, **place, **fields})
 
 
 def _template(run: Run, setting: str) -> str:
@@ -69,133 +53,215 @@ def _template(run: Run, setting: str) -> str:
 
 
 def _policy(version: int, role: str = "policy") -> dict[str, Need]:
-    return {role: Need(step=f"train/{version - 1}", part="policy/")} if version else {}
+    return {role: Need(step=f"train/{version - 1}", part="policy/")} if version > 0 else {}
+
+
+def _prompts(held_out: bool) -> dict[str, Need]:
+    return {"prompts": Need(step="prepare/eval" if held_out else "prepare/train")}
+
+
+def _built(config: Config, index: int, held_out: bool = False) -> dict[str, Need]:
+    table = built_table(config.material).name
+    return {table: Need(step=built_step(config, index, held_out), part=table)}
+
+
+def _bits(config: Config) -> int | None:
+    return config.train.bits if config.train and config.trains_policy else None
 
 
 def _prepare(run: Run, held_out: bool) -> Step:
-    data = run.config.data
-    name, source = ("prepare/eval", str(data.eval)) if held_out else ("prepare/train", data.train)
-    settings = _settings(
+    config, data = run.config, run.config.data
+    name, source = "prepare/eval" if held_out else "prepare/train", data.source(held_out)
+    is_offline = config.generate is None
+    settings = step_settings(
         data,
         omit=("train", "eval", "chat_template", *(["prompts_per_iteration"] if held_out else [])),
         source=run.pins[source].digest,
         source_format=source.rpartition(".")[2].lower(),
         model=run.policy_digest(None),
         chat_template=_template(run, data.chat_template),
-        max_new_tokens=run.config.generate.max_new_tokens,
+        max_new_tokens=config.generate and config.generate.max_new_tokens,
+        shape=config.shape if is_offline else None,
+        max_length=config.train.max_length if is_offline and config.train else None,
+        for_reward_model=(is_offline and config.trains_reward_model) or None,
     )
     return Step(kind="prepare", name=name, shelf=name, held_out=held_out, **settings)
 
 
-def _sampling(run: Run, index: int, held_out: bool) -> Iterator[Step]:
-    """Generate and score: for iteration `index`, or for policy `index` on the held-out prompts."""
+def _samples_and_scores(run: Run, index: int, held_out: bool) -> Iterator[Step]:
     config = run.config
-    if held_out:
-        prefix, version = "eval-", index
-        place: dict[str, Any] = {"policy": index, "held_out": True}
+    lag = 0 if held_out else config.staleness
+    version = max(0, index - lag) if config.trains_policy else 0
+    if config.generate:
+        settings = step_settings(
+            config.sampling_for(held_out),
+            seed=config.seed,
+            model=run.policy_digest(None),
+            policy_version=version,
+            load_in_bits=_bits(config),
+        )
+        yield _step("generate", index, held_out, _prompts(held_out) | _policy(version), **settings)
     else:
-        prefix, version = "", max(0, index - config.staleness) if config.train else 0
-        place = {"iteration": index}
-    prompts = {"prompts": Need(step="prepare/eval" if held_out else "prepare/train")}
-    name = f"{prefix}generate/{index}"
-    settings = _settings(
-        config.sampling_for(held_out), seed=config.seed, model=run.policy_digest(None), policy_version=version
-    )
-    yield Step(kind="generate", name=name, shelf=name, needs=prompts | _policy(version), **place, **settings)
-    if config.score is None:
+        yield _step("slice", index, held_out, _prompts(held_out), **step_settings(None, seed=config.seed))
+    if config.score is None or not config.score.running(held_out):
         return
 
     # One artifact per scorer, so that a new weight or another scorer's edit reruns no model.
-    rollouts = {"rollouts": Need(step=name)}
-    shelf = f"{prefix}scorer/{index}"
+    rollouts = {"rollouts": Need(step=samples_step(config, index, held_out))}
     values = {}
-    for scorer in config.score.scorers:
-        name = f"{shelf}/{scorer.title}"
+    for scorer in config.score.running(held_out):
+        name = f"{_name('scorer', index, held_out)}/{scorer.title}"
         values[f"values/{scorer.title}"] = Need(step=name)
-        settings = _scorer_settings(run, scorer)
-        yield Step(kind="scorer", name=name, shelf=shelf, needs=prompts | rollouts, **place, **settings)
-    name = f"{prefix}score/{index}"
-    weights = [[scorer.title, scorer.weight] for scorer in config.score.scorers]
-    settings = _settings(config.score, omit=("scorers",), weights=weights)
-    yield Step(kind="score", name=name, shelf=name, needs=rollouts | values, **place, **settings)
+        needs = _prompts(held_out) | rollouts
+        if scorer.kind == "implicit":
+            needs |= _policy(version) | _policy(version - 1, "previous_policy")
+        yield _step("scorer", index, held_out, needs, name=name, **_scorer_settings(run, scorer))
+    weights = [[scorer.title, scorer.weight] for scorer in config.score.rewarding(held_out)]
+    settings = step_settings(config.score, omit=("scorers",), weights=weights)
+    yield _step("score", index, held_out, rollouts | values, **settings)
 
 
 def _scorer_settings(run: Run, scorer: ScorerConfig) -> dict[str, Any]:
+    content: dict[str, Any]
     if isinstance(scorer, RewardModelConfig):
         content = {
             "model": run.pins[scorer.model].digest,
             "chat_template": _template(run, scorer.chat_template),
         }
+    elif isinstance(scorer, ImplicitScorerConfig):
+        content = {
+            "reference": run.pins[scorer.reference].digest,
+            "model": run.policy_digest(None),
+            "load_in_bits": _bits(run.config),
+        }
     else:
         content = {"function": scorer.function_name, "source": run.pins[scorer.file].digest}
-    return _settings(scorer, omit=("name", "weight"), **content)
+    return step_settings(scorer, omit=("name", "weight", "eval_only"), **content)
 
 
-def _keeps_history(run: Run) -> bool:
-    return run.config.build is not None and run.config.build.history == "all"
+def _keeps_history(config: Config) -> bool:
+    return config.build is not None and config.build.history == "all"
 
 
-def _build(run: Run, iteration: int) -> Step:
+def _build(run: Run, index: int, held_out: bool) -> Step:
+    config, train = run.config, run.config.train
+    needs = {
+        "rollouts": Need(step=samples_step(config, index, held_out)),
+        "scores": Need(step=_name("score", index, held_out)),
+    }
+    if index and _keeps_history(config):
+        needs |= {f"earlier_{table}": need for table, need in _built(config, index - 1).items()}
+    settings = step_settings(
+        config.build,
+        seed=config.seed,
+        max_length=train and train.max_length,
+        algorithm=train.algorithm if train and config.material != "pairs" else None,
+    )
+    return _step("build", index, held_out, needs, **settings)
+
+
+def _reference(
+    run: Run,
+    origin: int,
+    version: int,
+    index: int,
+    held_out: bool,
+    built: dict[str, Need],
+    temperature: float,
+) -> Step:
+    """Policy `version`'s log-probs for the responses of `origin`: those in `built`, or else all."""
     config = run.config
-    needs = {"rollouts": Need(step=f"generate/{iteration}"), "scores": Need(step=f"score/{iteration}")}
-    if iteration and _keeps_history(run):
-        needs["earlier_pairs"] = Need(step=f"build/{iteration - 1}", part="pairs")
-    settings = _settings(config.build, seed=config.seed, max_length=config.train and config.train.max_length)
-    name = f"build/{iteration}"
-    return Step(kind="build", name=name, shelf=name, iteration=iteration, needs=needs, **settings)
+    assert config.train is not None
+    shelf = _name("reference", origin, held_out)
+    needs = {"rollouts": Need(step=samples_step(config, origin, held_out))} | built | _policy(version)
+    settings = step_settings(
+        None,
+        origin=origin,
+        dtype=config.train.dtype,
+        model=run.policy_digest(None),
+        temperature=temperature,
+        load_in_bits=_bits(config),
+    )
+    name = f"{shelf}/policy-{version}"
+    return _step("reference", index, held_out, needs, name=name, shelf=shelf, **settings)
 
 
 def _training(run: Run, iteration: int) -> Iterator[Step]:
     config, train = run.config, run.config.train
     assert train is not None
-    shared: dict[str, Any] = {"model": run.policy_digest(None), "temperature": config.generate.temperature}
-    reference = iteration if train.reference == "previous" else 0
-    needs = {"pairs": Need(step=f"build/{iteration}", part="pairs")}
+    version = iteration if train.loss_reference == "previous" else 0
+    needs = _built(config, iteration) | (_prompts(held_out=False) if config.trains_reward_model else {})
     if iteration:
         # Two optimizer states can export the same policy, so the whole artifact and its key count.
         needs["previous"] = Need(step=f"train/{iteration - 1}", lineage=True)
-    for origin in range(iteration + 1) if _keeps_history(run) else [iteration]:
-        name = f"reference/{origin}/policy-{reference}"
-        rollouts = Need(step=f"generate/{origin}")
-        needs |= {f"rollouts/{origin}": rollouts, f"reference/{origin}": Need(step=name)}
-        if origin == iteration or reference:  # a fixed reference has scored the earlier samples already
-            pairs = Need(step=f"build/{origin}", part="pairs")
-            yield Step(
-                kind="reference",
-                name=name,
-                shelf=f"reference/{origin}",
-                iteration=iteration,
-                needs={"rollouts": rollouts, "pairs": pairs} | _policy(reference),
-                **_settings(None, origin=origin, dtype=train.dtype, **shared),
-            )
-    settings = _settings(
+    for origin in range(iteration + 1) if _keeps_history(config) else [iteration]:
+        needs[f"rollouts/{origin}"] = Need(step=samples_step(config, origin))
+        if train.loss_reference:
+            built = _built(config, origin)
+            reference = _reference(run, origin, version, iteration, False, built, config.logprob_temperature)
+            needs[f"reference/{origin}"] = Need(step=reference.name)
+            if origin == iteration or version:  # a fixed reference has scored the earlier samples already
+                yield reference
+    yield _step("train", iteration, False, needs, **_train_settings(run))
+
+
+def _train_settings(run: Run) -> dict[str, Any]:
+    config, train = run.config, run.config.train
+    critic = train.critic if isinstance(train, PpoConfig) else None
+    return step_settings(
         train,
         seed=config.seed,
+        model=run.policy_digest(None),
+        temperature=config.logprob_temperature,
+        critic=critic and run.pins[critic].digest,
         # These are saved with the policy.
         chat_template=_template(run, config.data.chat_template),
-        stop=config.generate.stop,
-        stop_token_ids=config.generate.stop_token_ids,
-        **shared,
+        stop=config.sampling.stop,
+        stop_token_ids=config.sampling.stop_token_ids,
     )
-    name = f"train/{iteration}"
-    yield Step(kind="train", name=name, shelf=name, iteration=iteration, needs=needs, **settings)
 
 
 def _evaluation(run: Run, policy: int) -> Iterator[Step]:
     config = run.config
-    if not config.data.eval:
+    is_due = policy % config.evaluate.every == 0 or policy == config.iterations
+    if not config.data.has_held_out or not is_due:
         return
-    yield from _sampling(run, policy, held_out=True)
-    if config.score:
-        needs = {
-            "rollouts": Need(step=f"eval-generate/{policy}"),
-            "scores": Need(step=f"eval-score/{policy}"),
-        }
-        if policy:
-            needs["first_rollouts"] = Need(step="eval-generate/0")
-            needs["first_scores"] = Need(step="eval-score/0")
-        name = f"evaluate/{policy}"
-        settings = _settings(None, seed=config.seed)
-        yield Step(
-            kind="evaluate", name=name, shelf=name, policy=policy, held_out=True, needs=needs, **settings
-        )
+    needs: dict[str, Need] = {}
+    if config.evaluates_by_loss:
+        yield from _validation(run, policy)
+        needs["losses"] = Need(step=f"validate/{policy}")
+    else:
+        yield from _samples_and_scores(run, policy, held_out=True)
+        if config.score is None:
+            return
+        for role, index in [("", policy), ("first_", 0)] if policy else [("", 0)]:
+            needs[f"{role}rollouts"] = Need(step=samples_step(config, index, held_out=True))
+            if config.score.running(held_out=True):
+                needs[f"{role}scores"] = Need(step=f"eval-score/{index}")
+        if policy and config.evaluate.kl:
+            yield (
+                reference := _reference(
+                    run, policy, 0, policy, True, {}, config.sampling_for(True).temperature
+                )
+            )
+            needs["reference"] = Need(step=reference.name)
+    yield _step("evaluate", policy, True, needs, **step_settings(None, seed=config.seed))
+
+
+def _validation(run: Run, policy: int) -> Iterator[Step]:
+    """The loss on held-out examples, which are made once and compared with policy 0 throughout."""
+    config = run.config
+    assert config.train is not None
+    built = _built(config, 0, held_out=True)
+    if policy == 0:
+        yield from _samples_and_scores(run, 0, held_out=True)
+        if config.build:
+            yield _build(run, 0, held_out=True)
+    needs = built | _prompts(held_out=True) | _policy(policy)
+    needs["rollouts/0"] = Need(step=samples_step(config, 0, held_out=True))
+    if config.train.loss_reference:
+        reference = _reference(run, 0, 0, 0, True, built, config.logprob_temperature)
+        needs["reference/0"] = Need(step=reference.name)
+        if policy == 0:
+            yield reference
+    yield _step("validate", policy, True, needs, **_train_settings(run))

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from stages.core.config.train import Material
 from stages.core.errors import StageError
 from stages.core.manifest import FORMAT_VERSION, Manifest, check_format_version
 from stages.core.store import Store
@@ -86,7 +87,10 @@ ROLLOUTS = Table(
         "ends_in_stop_token": pa.bool_(),
     },
 )
+# Responses that the data holds. `trained` marks the assistant's tokens where a response spans several turns.
+IMPORTED = ROLLOUTS.with_columns({"trained": pa.list_(pa.bool_())})
 VALUES = Table("values", {"sample_id": pa.string(), "value": pa.float64(), "error": pa.string()})
+IMPLICIT_VALUES = VALUES.with_columns({"previous": pa.float64()})
 SCORES = Table(
     "scores",
     {"sample_id": pa.string(), "reward": pa.float64(), "reason": pa.string()},
@@ -99,16 +103,43 @@ PAIRS = Table(
         "chosen_id": pa.string(),
         "rejected_id": pa.string(),
         "margin": pa.float64(),
+        "chosen_reward": pa.float64(),
+        "rejected_reward": pa.float64(),
+        "consistency": pa.float64(),
     },
+)
+SELECTED = Table(
+    "selected",
+    {
+        "iteration": pa.int32(),
+        "prompt_id": pa.string(),
+        "sample_id": pa.string(),
+        "reward": pa.float64(),
+        "advantage": pa.float64(),
+    },
+)
+LOSSES = Table(
+    "losses",
+    {"prompt_id": pa.string(), "count": pa.float64(), "loss": pa.float64(), "accuracy": pa.float64()},
 )
 DROPPED = Table("dropped", {"id": pa.string(), "reason": pa.string()})
 REFERENCE = Table("reference", {"sample_id": pa.string(), "reference_logprobs": _LOGPROBS})
 METRICS = Table("metrics", {"step": pa.int32(), "epoch": pa.int32()})
 
 
-def scores_table(scorers: Iterable[str]) -> Table:
+def built_table(material: Material) -> Table:
+    return PAIRS if material == "pairs" else SELECTED
+
+
+def sample_ids(built: Row) -> list[str]:
+    """The samples in a row of `pairs` or `selected`."""
+    return [built[column] for column in ("chosen_id", "rejected_id", "sample_id") if column in built]
+
+
+def scores_table(scorers: Iterable[str], implicit: bool = False) -> Table:
     kinds = {"score": pa.float64(), "error": pa.string()}
-    return SCORES.with_columns({f"{what}/{name}": kind for name in scorers for what, kind in kinds.items()})
+    columns = {f"{what}/{name}": kind for name in scorers for what, kind in kinds.items()}
+    return SCORES.with_columns(columns | ({"previous_implicit": pa.float64()} if implicit else {}))
 
 
 def metrics_table(names: Iterable[str]) -> Table:

@@ -23,8 +23,14 @@ def mean(values: Collection[float]) -> float | None:
 
 def interval(values: Collection[float], seed: int) -> list[float] | None:
     """The 95% percentile-bootstrap interval of the mean."""
-    if len(values) < 2:
+    return ratio_interval(values, [1.0] * len(values), seed)
+
+
+def ratio_interval(sums: Collection[float], counts: Collection[float], seed: int) -> list[float] | None:
+    """The same for a total over a count, where each prompt adds to both."""
+    if len(sums) < 2:
         return None
-    array, random = np.array(list(values)), np.random.default_rng(seed)
-    means = [random.choice(array, len(array)).mean() for _ in range(_RESAMPLES)]
-    return [float(bound) for bound in np.quantile(means, [0.025, 0.975])]
+    tops, bottoms, random = np.array(list(sums)), np.array(list(counts)), np.random.default_rng(seed)
+    draws = (random.choice(len(tops), len(tops)) for _ in range(_RESAMPLES))
+    ratios = [tops[draw].sum() / bottoms[draw].sum() for draw in draws]
+    return [float(bound) for bound in np.quantile(ratios, [0.025, 0.975])]

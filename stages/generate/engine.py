@@ -37,7 +37,7 @@ class Engine(Protocol):
         """Load a model from scratch, for sequences of up to `max_length` tokens."""
 
     def swap(self, folder: Path) -> None:
-        """Serve other weights of the same model."""
+        """Serve other weights of the same model, or an adapter on top of those that it started with."""
 
     def probe(self, token_ids: list[int]) -> list[float]:
         """The log-prob of each token but the first, at temperature 1."""

@@ -13,7 +13,10 @@ from stages.generate.engine import Engine
 from stages.generate.transformers_engine import TransformersEngine
 from stages.generate.vllm_engine import VllmEngine
 from stages.models.agreement import Gap, gap_limit
-from stages.models.loading import dtype_name, resolve_dtype
+from stages.models.loading import precision_name, resolve_dtype
+
+# A mean change per token that no engine could round away altogether.
+_VISIBLE_EFFECT = 1e-3
 
 
 def choose_engine(setting: str) -> tuple[str, str]:
@@ -34,17 +37,20 @@ class PolicyServer:
     def __init__(self, run: Run, tokenizer: Any) -> None:
         self.run = run
         config = run.config
-        self.name, self.why = choose_engine(config.generate.engine)
-        dtype = resolve_dtype(config.generate.dtype)
-        self.dtype = dtype_name(dtype)
+        settings = config.sampling
+        self.name, self.why = choose_engine(settings.engine)
+        dtype = resolve_dtype(settings.dtype)
+        self.lora = config.train.lora if config.train and config.trains_policy else None
+        bits = self.lora.load_in_bits if self.lora and self.name != "vllm" else None
+        self.dtype = precision_name(dtype, bits)
         self.engine: Engine
         if self.name == "vllm":
             folder = run.model_folder(config.model, weights=False)
-            share = config.generate.gpu_memory_utilization
-            self.engine = VllmEngine(folder, dtype, share, config.trust_remote_code)
+            share, rank = settings.gpu_memory_utilization, self.lora.rank if self.lora else None
+            self.engine = VllmEngine(folder, dtype, share, config.trust_remote_code, rank)
         else:
             self.engine = TransformersEngine(
-                tokenizer, dtype, config.generate.batch_size, config.trust_remote_code
+                tokenizer, dtype, settings.batch_size, config.trust_remote_code, bits
             )
         self._serving: str | None = None
         self._max_length = 0
@@ -70,17 +76,24 @@ class PolicyServer:
             job.warn("swap", f"{self.name} was restarted, because after a weight swap {problem}")
 
         self._max_length = max(max_length, self._max_length)
-        self.engine.start(folder, self._max_length)
+        self.engine.start(self.run.policy_folder(None) if self.lora else folder, self._max_length)
         job.summary["weights"] = "loaded"
-        if trained and (
-            problem := self._disagreement(job, self.engine.probe(trained.summary["probe"]["token_ids"]))
-        ):
+        if trained and (problem := self._first_check(job, folder, trained.summary["probe"])):
             raise StageError(
                 f"{self.name} does not serve the policy made by {trained.name}, even freshly started: "
                 f"{problem}. It holds stale weights, or implements this model unlike transformers."
             )
         self._serving = digest
         return self.engine
+
+    def _first_check(self, job: Job, folder: Path, probe: dict[str, Any]) -> str | None:
+        found = self.engine.probe(probe["token_ids"])
+        if self.lora:
+            self.engine.swap(folder)
+            base, found = found, self.engine.probe(probe["token_ids"])
+            if found == base and probe["adapter_effect"] > _VISIBLE_EFFECT:
+                return "the adapter changed none of its log-probs"
+        return self._disagreement(job, found)
 
     def _swap(self, job: Job, folder: Path, probe: list[int]) -> str | None:
         """What went wrong, if anything."""

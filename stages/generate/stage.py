@@ -25,7 +25,7 @@ class GenerateStage(Stage):
         folder = run.model_folder(config.model, weights=False)
         model_config = load_model_config(folder, config.trust_remote_code)
         self.context = context_length(model_config)
-        self.stop_ids = stop_token_ids(folder, model_config, self.tokenizer, config.generate)
+        self.stop_ids = stop_token_ids(folder, model_config, self.tokenizer, config.sampling)
         self.server = PolicyServer(run, self.tokenizer)
 
     def perform(self, job: Job) -> None:
@@ -87,7 +87,7 @@ class GenerateStage(Stage):
         return min(rounded, self.context or rounded)
 
     def _row(self, job: Job, prompt: Row, index: int, seed: int, sample: Sample) -> Row:
-        step, settings = job.step, self.run.config.generate
+        step, settings = job.step, self.run.config.sampling
         ends_in_stop_token = sample.token_ids[-1] in self.stop_ids
         spoken = sample.token_ids[:-1] if ends_in_stop_token else sample.token_ids
         if prompt["is_chat"]:

@@ -8,28 +8,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stages.core.adapters import is_adapter
 from stages.core.errors import InputError, StageError
 from stages.generate.engine import Progress, Request, Sample, Sampling
 from stages.generate.text import ends_in_stop_string
-from stages.models.loading import load_causal_lm, local_device
+from stages.models.loading import load_causal_lm, local_device, on_device
+from stages.models.lora import attach_adapter
 
 
 class TransformersEngine:
-    def __init__(self, tokenizer: Any, dtype: torch.dtype, batch_size: int, trust_remote_code: bool) -> None:
-        self.tokenizer, self.dtype = tokenizer, dtype
+    def __init__(
+        self,
+        tokenizer: Any,
+        dtype: torch.dtype,
+        batch_size: int,
+        trust_remote_code: bool,
+        bits: int | None = None,
+    ) -> None:
+        self.tokenizer, self.dtype, self.bits = tokenizer, dtype, bits
         self.batch_size, self.trust_remote_code = batch_size, trust_remote_code
         self.device = local_device()
         self.model: Any = None
+        self._adapted: Any = None
 
     def start(self, folder: Path, max_length: int) -> None:
         self._load(folder)
 
     def swap(self, folder: Path) -> None:
-        self._load(folder)
+        if not is_adapter(folder):
+            self._load(folder)
+            return
+        if self._adapted is not None:
+            self._adapted.unload()
+        self._adapted = attach_adapter(self.model, folder)
 
     def _load(self, folder: Path) -> None:
-        self.model = None  # free the old weights first
-        self.model = load_causal_lm(folder, self.dtype, self.trust_remote_code).to(self.device)
+        self.model = self._adapted = None  # free the old weights first
+        self.model = on_device(
+            load_causal_lm(folder, self.dtype, self.trust_remote_code, self.bits), self.device
+        )
 
     @torch.inference_mode()
     def probe(self, token_ids: list[int]) -> list[float]:

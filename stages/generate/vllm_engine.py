@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stages.core.adapters import is_adapter
 from stages.core.errors import StageError
 from stages.generate.engine import Progress, Request, Sample, Sampling
 from stages.models.loading import dtype_name
@@ -20,11 +21,17 @@ _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 _CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM keeps room for
 
 
 class VllmEngine:
     def __init__(
-        self, tokenizer_folder: Path, dtype: torch.dtype, memory_share: float, trust_remote_code: bool
+        self,
+        tokenizer_folder: Path,
+        dtype: torch.dtype,
+        memory_share: float,
+        trust_remote_code: bool,
+        lora_rank: int | None = None,
     ) -> None:
         self.on_cpu = not torch.cuda.is_available()
         for name, value in (_ENVIRONMENT | _CPU_ENVIRONMENT if self.on_cpu else _ENVIRONMENT).items():
@@ -43,7 +50,13 @@ class VllmEngine:
             self.arguments |= {"enforce_eager": True, "enable_chunked_prefill": False}
         else:
             self.arguments["gpu_memory_utilization"] = memory_share
+        if lora_rank:
+            self.arguments |= {
+                "enable_lora": True,
+                "max_lora_rank": min(r for r in _LORA_RANKS if r >= lora_rank),
+            }
         self.llm: Any = None
+        self._adapter: Any = None
         self._sent = 0
 
     def start(self, folder: Path, max_length: int) -> None:
@@ -55,22 +68,37 @@ class VllmEngine:
     def close(self) -> None:
         if self.llm is not None:
             self.llm.llm_engine.engine_core.shutdown()
-            self.llm = None
+            self.llm = self._adapter = None
             gc.collect()
             torch.cuda.empty_cache()
 
     def swap(self, folder: Path) -> None:
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
-        if self.on_cpu:
-            self.llm.apply_model(_refresh_tied_head)
+        if is_adapter(folder):
+            self._swap_adapter(folder)
+        else:
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+            if self.on_cpu:
+                self.llm.apply_model(_refresh_tied_head)
         if not self.llm.reset_prefix_cache():
             raise StageError("vLLM kept its prefix cache, which was computed with the old weights.")
+
+    def _swap_adapter(self, folder: Path) -> None:
+        from vllm.lora.request import LoRARequest
+
+        # A name or an id that vLLM has seen would be served from its caches.
+        number = self._adapter.lora_int_id + 1 if self._adapter else 1
+        if self._adapter:
+            self.llm.llm_engine.remove_lora(self._adapter.lora_int_id)
+        self._adapter = LoRARequest(f"policy-{number}", number, str(folder))
+        self.llm.llm_engine.add_lora(self._adapter)
 
     def probe(self, token_ids: list[int]) -> list[float]:
         from vllm import SamplingParams
 
         options = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
-        (output,) = self.llm.generate({"prompt_token_ids": token_ids}, options, use_tqdm=False)
+        (output,) = self.llm.generate(
+            {"prompt_token_ids": token_ids}, options, use_tqdm=False, lora_request=self._adapter
+        )
         places = zip(token_ids[1:], output.prompt_logprobs[1:], strict=True)
         return [place[token].logprob for token, place in places]
 
@@ -93,7 +121,9 @@ class VllmEngine:
     def _add(self, prompt: list[int], seed: int, sampling: Sampling) -> str:
         self._sent += 1
         name = f"sample-{self._sent}"
-        self.llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, _options(sampling, seed))
+        self.llm.llm_engine.add_request(
+            name, {"prompt_token_ids": prompt}, _options(sampling, seed), lora_request=self._adapter
+        )
         return name
 
 

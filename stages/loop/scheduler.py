@@ -8,7 +8,7 @@ from stages.core.activity import Activity, read_activity, record_failure
 from stages.core.errors import StageError
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
-from stages.core.steps import Step
+from stages.core.step import Step
 from stages.loop.local import LocalWorker
 
 _DISPLAY_SECONDS = 0.25
@@ -69,7 +69,7 @@ class Scheduler:
 
         # vLLM sizes its cache by what is free as it starts, so nothing else may be loading then.
         if self._warming_up and not all(worker.is_ready() for worker in self.workers.values()):
-            missing = [step for step in missing if step.kind == "prepare"]
+            missing = [step for step in missing if step.stage == "prepare"]
         else:
             self._warming_up = False
 

@@ -28,5 +28,10 @@ class Gap:
         return f"{self.mean:.2g} per token on average (p99 {self.p99:.2g}, max {self.max:.2g})"
 
 
-def gap_limit(checks: ChecksConfig, *dtypes: str) -> float:
-    return checks.max_logprob_gap or (0.002 if set(dtypes) == {"float32"} else 0.15)
+def gap_limit(checks: ChecksConfig, *precisions: str) -> float:
+    """`precisions` are like "bfloat16", or "bfloat16/4bit" for quantised weights."""
+    if checks.max_logprob_gap:
+        return checks.max_logprob_gap
+    if len({precision.partition("/")[2] for precision in precisions}) > 1:
+        return 0.75  # only one side is quantised
+    return 0.002 if set(precisions) == {"float32"} else 0.15

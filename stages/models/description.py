@@ -17,6 +17,24 @@ def load_model_config(folder: Path, trust_remote_code: bool) -> Any:
         raise InputError(f"{folder}: its config.json does not load: {error}") from None
 
 
+def give_one_output(model_config: Any) -> None:
+    model_config.id2label, model_config.label2id = {0: "reward"}, {"reward": 0}
+    model_config.problem_type = None
+
+
+def save_original_config(
+    start: Path, model: Any, target: Path, trust_remote_code: bool, is_reward_model: bool
+) -> None:
+    """The starting model's own settings: loading switched off dropout, which is not the user's choice."""
+    config = load_model_config(start, trust_remote_code)
+    if type(config) is not type(model.config):  # a multimodal checkpoint, loaded for text alone
+        config = config.get_text_config()
+    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    if is_reward_model:
+        give_one_output(config)
+    config.save_pretrained(target)
+
+
 def context_length(model_config: Any) -> int | None:
     length = getattr(model_config.get_text_config(), "max_position_embeddings", None)
     return length if length and length > 0 else None

@@ -6,24 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.models.logprobs import Forward, LogprobModel
+from stages.models.logprobs import LogprobModel, Tokens
+from stages.models.network import Forward, Network
 from stages.models.packing import Group, Layout
+from stages.models.reward import is_decoder
 from stages.models.sampling import Distribution
 
 # Mean gap per token. Rounding stays well below these; a wrong mask or scale goes well above.
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
+_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 0.15
 
 
-def choose_fast_path(model: LogprobModel, forward: Forward, *, packing: bool, flex: bool) -> str:
+def choose_fast_path(model: Network, forward: Forward, *, packing: bool, flex: bool) -> str:
     """Set the model to its fastest right path, and return a line that says which it is.
 
     `forward` calls the model, through DeepSpeed if that holds it.
     """
     groups = _probe_groups(model.lm.config.get_text_config().vocab_size)
+    has_critic = isinstance(model, LogprobModel) and model.critic is not None
+    tolerance = _EXACT_TOLERANCE if model.precision == "float32" else _ROUNDED_TOLERANCE
 
     def probe() -> Tensor:
         with torch.no_grad():
-            return torch.cat(list(forward(groups, Distribution())))
+            found = torch.cat(list(forward(groups, Distribution(), has_critic)))
+        return torch.cat([Tokens.of(found).logprobs, Tokens.of(found).values]) if has_critic else found
 
     plain = probe()
 
@@ -34,27 +39,34 @@ def choose_fast_path(model: LogprobModel, forward: Forward, *, packing: bool, fl
             raise
         except Exception as error:  # a model that cannot take these inputs fails in its own way
             return f"a probe raised {type(error).__name__}"
-        return None if gap <= _TOLERANCE[model.dtype] else f"a probe was off by {gap:.2g} per token"
+        return None if gap <= tolerance else f"a probe was off by {gap:.2g} per token"
 
-    model.chunks_logits = True
-    head_objection = objection()
-    model.chunks_logits = head_objection is None
-    logits = f"the model's own full logits ({head_objection})" if head_objection else "chunked logits"
+    obstacles = [_mask_obstacle(body.config.get_text_config()) for body in model.bodies]
+    if isinstance(model, LogprobModel):
+        model.chunks_logits = True
+        head_objection = objection()
+        model.chunks_logits = head_objection is None
+        head = f"the model's own full logits ({head_objection})" if head_objection else "chunked logits"
+    else:
+        head = "a reward head"
+        obstacles.append(None if is_decoder(model.lm) else "the model is not a decoder")
 
-    reason = _mask_obstacle(model.lm.config.get_text_config()) if packing else "train.packing is off"
+    reason = next(filter(None, obstacles), None) if packing else "train.packing is off"
     if reason is None:
-        attention = model.lm.config._attn_implementation
-        layouts: list[Layout] = ["flex", "dense"] if flex and model.lm._supports_flex_attn else ["dense"]
+        attentions = [body.config._attn_implementation for body in model.bodies]
+        has_flex = flex and all(body._supports_flex_attn for body in model.bodies)
+        layouts: list[Layout] = ["flex", "dense"] if has_flex else ["dense"]
         for layout in layouts:
             model.layout = layout
-            if layout == "flex":
-                model.lm.set_attn_implementation("flex_attention")
+            for body in model.bodies if layout == "flex" else ():
+                body.set_attn_implementation("flex_attention")
             if (reason := objection()) is None:
                 mask = "FlexAttention" if layout == "flex" else "a dense mask"
-                return f"training packed, with shared prompts, {mask} and {logits}"
-            model.lm.set_attn_implementation(attention)
+                return f"training packed, with shared prompts, {mask} and {head}"
+            for body, attention in zip(model.bodies, attentions, strict=True):
+                body.set_attn_implementation(attention)
     model.layout = "padded"
-    return f"training padded, not packed ({reason}), with {logits}"
+    return f"training padded, not packed ({reason}), with {head}"
 
 
 def _mask_obstacle(config: Any) -> str | None:

@@ -27,11 +27,15 @@ class ChunkedHead(nn.Module):
         multiplier = getattr(config, "logit_scale", None) or 1.0  # Cohere
         self.scale: float = multiplier / (getattr(config, "logits_scaling", None) or 1.0)  # Granite
 
-    def forward(self, hidden: Tensor, targets: Tensor, distribution: Distribution) -> Tensor:
-        """[N, H], [N] -> [N] in fp32."""
+    def forward(
+        self, hidden: Tensor, targets: Tensor, distribution: Distribution, details: bool = False
+    ) -> Tensor:
+        """[N, H], [N] -> what `pick_logprobs` gives, in fp32."""
         if distribution.is_truncated and torch.is_grad_enabled():
             raise ValueError("A truncated distribution is for checking a sampler; it has no gradient.")
-        logprobs: Tensor = _Logprobs.apply(hidden, self.weight, self.bias, targets, self, distribution)
+        logprobs: Tensor = _Logprobs.apply(
+            hidden, self.weight, self.bias, targets, self, distribution, details
+        )
         return logprobs
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -58,12 +62,13 @@ class _Logprobs(torch.autograd.Function):
         targets: Tensor,
         head: ChunkedHead,
         distribution: Distribution,
+        details: bool,
     ) -> Tensor:
         ctx.save_for_backward(hidden, targets)
         ctx.head, ctx.temperature = head, distribution.temperature or 1.0
         return torch.cat(
             [
-                pick_logprobs(head.logits(hidden[chunk]), targets[chunk], distribution)
+                pick_logprobs(head.logits(hidden[chunk]), targets[chunk], distribution, details)
                 for chunk in head.chunks(len(hidden))
             ]
         )
@@ -72,6 +77,7 @@ class _Logprobs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         """d log p(y) / dz = (onehot(y) - softmax(z / T)) / T, then back through the cap and the scale."""
         hidden, targets = ctx.saved_tensors
+        upstream = upstream if upstream.dim() == 1 else upstream[:, 0]
         head: ChunkedHead = ctx.head
         weight = head.weight
         hidden_grad = torch.empty_like(hidden)
@@ -95,9 +101,18 @@ class _Logprobs(torch.autograd.Function):
         parameter_grads = (
             None if grad is None else grad.to(weight.dtype) for grad in (weight_grad, bias_grad)
         )
-        return hidden_grad, *parameter_grads, None, None, None
+        return hidden_grad, *parameter_grads, None, None, None, None
 
 
-def pick_logprobs(logits: Tensor, targets: Tensor, distribution: Distribution) -> Tensor:
-    """[N, V], [N] -> [N]."""
-    return distribution.logprobs(logits, keep=targets).gather(-1, targets[:, None])[:, 0]
+def pick_logprobs(
+    logits: Tensor, targets: Tensor, distribution: Distribution, details: bool = False
+) -> Tensor:
+    """[N, V], [N] -> [N]. With `details`, [N, 3]: also the entropy, and whether the target is top."""
+    logprobs = distribution.logprobs(logits, keep=targets)
+    picked = logprobs.gather(-1, targets[:, None])[:, 0]
+    if not details:
+        return picked
+    with torch.no_grad():
+        entropy = -logprobs.exp().mul_(logprobs).nansum(-1)
+        is_top = picked == logprobs.amax(-1)
+    return torch.stack([picked, entropy, is_top.float()], -1)

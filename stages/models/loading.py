@@ -1,5 +1,6 @@
 """Loading weights: whole, in the asked precision, and without dropout."""
 
+import importlib.util
 import os
 import re
 from pathlib import Path
@@ -10,10 +11,11 @@ import transformers
 from safetensors import SafetensorError
 from torch import nn
 
-from stages.core.errors import InputError
-from stages.models.description import load_model_config
+from stages.core.errors import InputError, missing_extra
+from stages.models.description import give_one_output, load_model_config
 
 _NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
+_HEADS = ["score", "classifier", "pre_classifier", "pooler"]
 
 
 def local_device() -> torch.device:
@@ -33,18 +35,75 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def load_causal_lm(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    return _load(transformers.AutoModelForCausalLM, "causal language model", folder, dtype, trust_remote_code)
+def precision_name(dtype: torch.dtype, bits: int | None) -> str:
+    return dtype_name(dtype) + (f"/{bits}bit" if bits else "")
 
 
-def load_classifier(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    auto_class = transformers.AutoModelForSequenceClassification
-    return _load(auto_class, "reward model or classifier", folder, dtype, trust_remote_code)
+def precision_of(model: Any) -> str:
+    bits = next((bits for bits in (4, 8) if getattr(model, f"is_loaded_in_{bits}bit", False)), None)
+    return precision_name(model.get_input_embeddings().weight.dtype, bits)
 
 
-def _load(auto_class: Any, role: str, folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def load_causal_lm(folder: Path, dtype: torch.dtype, trust_remote_code: bool, bits: int | None = None) -> Any:
+    auto_class, options = transformers.AutoModelForCausalLM, _quantised(bits, dtype)
+    return _load(auto_class, "causal language model", folder, dtype, trust_remote_code, options)[0]
+
+
+def load_classifier(
+    folder: Path, dtype: torch.dtype, trust_remote_code: bool, bits: int | None = None
+) -> Any:
+    auto_class, options = transformers.AutoModelForSequenceClassification, _quantised(bits, dtype, _HEADS)
+    return _load(auto_class, "reward model or classifier", folder, dtype, trust_remote_code, options)[0]
+
+
+def load_with_reward_head(
+    folder: Path, dtype: torch.dtype, trust_remote_code: bool, bits: int | None = None
+) -> tuple[Any, set[str]]:
+    """Any model as a classifier with one output, and the names of the head's tensors that are new."""
+    auto_class, options = transformers.AutoModelForSequenceClassification, _quantised(bits, dtype, _HEADS)
+    return _load(
+        auto_class, "base for a reward model", folder, dtype, trust_remote_code, options, new_head=True
+    )
+
+
+def is_head(name: str) -> bool:
+    """Whether a classifier's tensor or module is one that a language model's checkpoint may lack."""
+    return any(part in _HEADS for part in name.split(".")[:2])
+
+
+def on_device(model: Any, device: torch.device) -> Any:
+    """A quantised model is loaded where it runs, and refuses to move."""
+    return model if getattr(model, "is_quantized", False) else model.to(device)
+
+
+def _quantised(bits: int | None, dtype: torch.dtype, spared: list[str] | None = None) -> dict[str, Any]:
+    if bits is None:
+        return {}
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise missing_extra("bitsandbytes", "load_in_bits")
+    settings = transformers.BitsAndBytesConfig(
+        load_in_8bit=bits == 8,
+        load_in_4bit=bits == 4,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=spared,
+    )
+    return {"quantization_config": settings, "device_map": {"": local_device()}}
+
+
+def _load(
+    auto_class: Any,
+    role: str,
+    folder: Path,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    options: dict[str, Any],
+    new_head: bool = False,
+) -> tuple[Any, set[str]]:
     transformers.logging.disable_progress_bar()
     config = load_model_config(folder, trust_remote_code)
+    if new_head:
+        give_one_output(config)
     text_config = config.get_text_config()
     _zero_noise(config)
     _zero_noise(text_config)
@@ -60,25 +119,28 @@ def _load(auto_class: Any, role: str, folder: Path, dtype: torch.dtype, trust_re
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, by name
+            **options,
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{folder} does not load as a {role}: {str(error).partition(chr(10))[0]}") from None
-    if misfits := [name for name, *_ in report["mismatched_keys"]]:
+    misfits, missing = {name for name, *_ in report["mismatched_keys"]}, set(report["missing_keys"])
+    new = set(filter(is_head, misfits | missing)) if new_head else set()
+    if misfits := misfits - new:
         raise InputError(
             f"{folder}: {_some(misfits)} does not have the shape that config.json describes. "
             "A reward model with one output needs `num_labels` to be 1."
         )
-    if report["missing_keys"]:
+    if missing - new:
         raise InputError(
             f"{folder} is not a whole {role}: part of it would be random. "
-            f"Missing tensors: {_some(report['missing_keys'])}. "
+            f"Missing tensors: {_some(missing - new)}. "
             f"Unused tensors: {_some(report['unexpected_keys'])}."
         )
     for module in model.modules():
         _zero_noise(module)
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-    return model.eval()
+    return model.eval(), new
 
 
 def _zero_noise(holder: object) -> None:

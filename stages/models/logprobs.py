@@ -1,54 +1,78 @@
 """A language model that maps groups of responses to their tokens' log-probs."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from stages.models.head import ChunkedHead, pick_logprobs
-from stages.models.packing import Group, Layout, lay_out
+from stages.models.network import Network
+from stages.models.packing import Batch, Group, lay_out
 from stages.models.sampling import Distribution
 
-Forward = Callable[[Sequence[Group], Distribution], Sequence[Tensor]]
+
+class Tokens(NamedTuple):
+    """The columns of a pass with `details`, each read at the position that predicts the token."""
+
+    logprobs: Tensor
+    entropy: Tensor  # of the whole distribution; no gradient
+    is_top: Tensor  # 1 where the token was the most likely one
+    values: Tensor  # the critic's, or 0
+
+    @classmethod
+    def of(cls, details: Tensor) -> "Tokens":
+        return cls(*details.unbind(-1))
 
 
-class LogprobModel(nn.Module):
-    """Starts on the plain path: padded rows and the model's own logits. See `fast_path.py`."""
+class Critic(nn.Module):
+    """A value head on the policy's last hidden state, or a reward model with a body of its own."""
 
-    def __init__(self, lm: Any, device: torch.device, chunk_tokens: int) -> None:
+    def __init__(self, policy: Any, reward_model: Any = None) -> None:
         super().__init__()
-        self.lm = lm
+        self.model = reward_model
+        if reward_model is None:
+            layer = policy.get_output_embeddings()
+            self.head = nn.Linear(layer.in_features, 1, dtype=layer.weight.dtype)
+            for weight in self.head.parameters():
+                nn.init.zeros_(weight)
+
+    def forward(self, batch: Batch, policy_hidden: Tensor) -> Tensor:
+        if self.model is None:
+            values: Tensor = self.head(policy_hidden)
+        else:
+            values = self.model.score(
+                batch.predicting(self.model.base_model(**batch.inputs, use_cache=False)[0])
+            )
+        return values.float()
+
+
+class LogprobModel(Network):
+    def __init__(
+        self, lm: Any, device: torch.device, chunk_tokens: int, critic: Critic | None = None
+    ) -> None:
+        super().__init__(lm, device)
         self.head = ChunkedHead(lm, chunk_tokens)
-        self.device = device
-        self.layout: Layout = "padded"
+        self.critic = critic
         self.chunks_logits = False
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.head.weight.dtype
+    def bodies(self) -> list[Any]:
+        return [self.lm, *([self.critic.model] if self.critic and self.critic.model else [])]
 
-    def forward(self, groups: Sequence[Group], distribution: Distribution) -> Tensor:
-        """Every response token's log-prob, in fp32.
-
-        In one tensor, because ZeRO-3 hooks each output, and ranks with different numbers would hang.
-        """
+    def forward(self, groups: Sequence[Group], distribution: Distribution, details: bool = False) -> Tensor:
+        """Every response token's log-prob in fp32, or with `details` a row of `Tokens` for each."""
         batch = lay_out(groups, self.layout, self.device, self.dtype)
-        logprobs: Tensor
+        critic = self.critic if details else None
+        found: Tensor
         if self.chunks_logits:
-            hidden = self.lm.base_model(**batch.inputs, use_cache=False)[0]
-            logprobs = self.head(hidden.flatten(0, 1)[batch.predictors], batch.targets, distribution)
+            hidden = batch.predicting(self.lm.base_model(**batch.inputs, use_cache=False)[0])
+            found = self.head(hidden, batch.targets, distribution, details)
         else:
-            logits = self.lm(**batch.inputs, use_cache=False).logits
-            logprobs = pick_logprobs(logits.flatten(0, 1)[batch.predictors], batch.targets, distribution)
-        return logprobs
-
-
-def by_response(model: Callable[..., Tensor]) -> Forward:
-    """Calls a LogprobModel, or a DeepSpeed engine round one, and gives one tensor per response."""
-
-    def forward(groups: Sequence[Group], distribution: Distribution) -> Sequence[Tensor]:
-        lengths = [len(response) for group in groups for response in group.responses]
-        return list(model(groups, distribution).split(lengths))
-
-    return forward
+            output = self.lm(**batch.inputs, use_cache=False, output_hidden_states=critic is not None)
+            found = pick_logprobs(batch.predicting(output.logits), batch.targets, distribution, details)
+            if critic:
+                hidden = batch.predicting(output.hidden_states[-1])
+        if not details:
+            return found
+        return torch.cat([found, critic(batch, hidden) if critic else found.new_zeros(len(found), 1)], -1)

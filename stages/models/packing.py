@@ -1,14 +1,18 @@
 """Laying out groups of responses as model inputs: packed behind a shared prompt, or padded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 Layout = Literal["flex", "dense", "padded"]
 
+Item = TypeVar("Item")
+
+# Tokens in one pass. Dense attention costs the square of a pack's length; block masks do not.
+DEFAULT_BUDGET = {"cpu": 512, "cuda": 4096}
 _FLEX_BLOCK = 128
 
 
@@ -27,6 +31,10 @@ class Batch:
     inputs: dict[str, Any]  # keyword arguments of the model
     predictors: Tensor  # [response tokens] the flat position whose output predicts each one
     targets: Tensor  # [response tokens]
+
+    def predicting(self, output: Tensor) -> Tensor:
+        """[rows, positions, ...] -> [response tokens, ...]."""
+        return output.flatten(0, 1)[self.predictors]
 
 
 def token_cost(groups: Sequence[Group], layout: Layout) -> int:
@@ -115,3 +123,25 @@ def _block_mask(attends: Callable[..., Tensor], ends: Tensor) -> Any:
     from torch.nn.attention.flex_attention import create_block_mask
 
     return create_block_mask(attends, 1, None, len(ends), len(ends), ends.device, _FLEX_BLOCK)
+
+
+def split_group(group: Group, layout: Layout, budget: int) -> Iterator[Group]:
+    """Parts that fit the budget, for a pass without gradients. Two responses always share a prompt."""
+    if len(group.responses) <= 2:
+        return iter([group])
+    runs = runs_within(
+        group.responses, lambda responses: token_cost([Group(group.prompt, responses)], layout), budget
+    )
+    return (Group(group.prompt, responses) for responses in runs)
+
+
+def runs_within(
+    items: Sequence[Item], cost: Callable[[list[Item]], int], budget: int
+) -> Iterator[list[Item]]:
+    run = [items[0]]
+    for item in items[1:]:
+        if cost([*run, item]) > max(budget, cost(run)):
+            yield run
+            run = []
+        run.append(item)
+    yield run

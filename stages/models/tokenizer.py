@@ -73,3 +73,15 @@ def encode_opening(tokenizer: Any, text: str, opening: list[int]) -> list[int]:
     """Plain text that is to be continued, so without the EOS that some tokenizers append."""
     ids = list(tokenizer.encode(text, add_special_tokens=False))
     return ids if ids[: len(opening)] == opening else opening + ids
+
+
+def end_of_turn(tokenizer: Any, is_chat: bool) -> int | None:
+    """The token that ends a finished response: the template's own if it has one, or else the EOS."""
+    if is_chat:
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "zqx"}]
+        after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("zqx")[2]
+        ids = tokenizer.encode(after, add_special_tokens=False)
+        added = tokenizer.added_tokens_decoder
+        if marks := [token for token in ids if token in added and added[token].content.strip()]:
+            return int(marks[0])
+    return None if tokenizer.eos_token_id is None else int(tokenizer.eos_token_id)

@@ -1,1 +1,1 @@
-"""Users' files -> tokenised prompts."""
+"""Users' files -> tokenised prompts, and the responses that come with them."""

@@ -1,30 +1,23 @@
-"""The prepare stage: read a data file, and tokenise each prompt once for the whole run."""
+"""The prepare stage: read a data file, and tokenise each row once for the whole run."""
 
 import json
+import math
 from collections import Counter
-from typing import Any
 
 from jinja2 import TemplateError
 
 from stages.core.errors import InputError
-from stages.core.hashing import digest_json
+from stages.core.hashing import derive_seed, digest_json
 from stages.core.job import Job, Stage
 from stages.core.prompt_order import PACE_FILE, Pace, read_pace
 from stages.core.run import Run
-from stages.core.tables import DROPPED, PROMPTS, Row
+from stages.core.tables import DROPPED, IMPORTED, PROMPTS, Row, Table
 from stages.models.description import context_length, load_model_config
-from stages.models.tokenizer import (
-    Messages,
-    as_messages,
-    encode_chat,
-    encode_opening,
-    load_policy_tokenizer,
-    opening_tokens,
-    uses_template,
-    vocabulary_digest,
-)
-from stages.prepare.prompts import split_record
+from stages.models.tokenizer import as_messages, vocabulary_digest
+from stages.prepare.encoding import Encoder
 from stages.prepare.records import Record, read_records
+from stages.prepare.shapes import Parsed, Unusable, parse
+from stages.prepare.slices import write_slice
 
 _SHARD_ROWS = 50_000
 
@@ -32,84 +25,139 @@ _SHARD_ROWS = 50_000
 class PrepareStage(Stage):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.tokenizer: Any = load_policy_tokenizer(run)
-        self.is_chat = uses_template(self.tokenizer, run.config.data.chat_template)
-        self.opening = opening_tokens(self.tokenizer)
+        config = run.config
+        self.encoder = Encoder(run)
+        folder = run.model_folder(config.model, weights=False)
+        self.context = context_length(load_model_config(folder, config.trust_remote_code))
+        limits = (self.context, config.train.max_length if config.train else None)
+        self.max_tokens = min(filter(None, limits), default=None)  # of a prompt with a stored response
 
     def perform(self, job: Job) -> None:
-        data = self.run.config.data
-        source = str(data.eval) if job.step.held_out else data.train
+        if job.step.kind == "slice":
+            write_slice(job)
+            return
+        source = self.run.config.data.source(job.step.held_out)
         records = read_records(source, self.run.read_source(source))
-        limit, limit_origin = self._length_limit()
-        kept: list[Row] = []
+        prompts: list[Row] = []
+        responses: list[Row] = []
         dropped: list[Row] = []
         seen: Counter[str] = Counter()
         for number, record in enumerate(records, 1):
             job.progress(number, len(records))
-            row = self._row(record, seen)
-            length = len(row["prompt_token_ids"])
-            if length and (limit is None or length <= limit):
-                kept.append(row)
-            else:
-                place = record.place.removeprefix(f"{source}, ")
-                dropped.append({"id": place, "reason": "prompt_too_long" if length else "empty_prompt"})
+            parsed = None
+            try:
+                parsed = parse(record, self.run.config.shape)
+                if self._belongs(parsed, job.step.held_out):
+                    prompt, own = self._rows(parsed, record, seen)
+                    prompts.append(prompt)
+                    responses += own
+            except Unusable as why:
+                if self._belongs(parsed, job.step.held_out):
+                    dropped.append({"id": record.place.removeprefix(f"{source}, "), "reason": str(why)})
+            except TemplateError as error:
+                raise InputError(f"{record.place}: the chat template failed: {error}") from None
 
-        job.count(read=len(records), kept=len(kept), dropped=(row["reason"] for row in dropped))
-        if dropped:
-            reasons = f"{job.rows.describe_drops()}; the first is {dropped[0]['id']}"
-            if "prompt_too_long" in job.rows.dropped:
-                reasons += f"; {limit_origin} allows {limit} tokens"
-            if not kept:
-                raise InputError(f"{source}: no prompt is left ({reasons}).")
-            job.warn(job.step.name, f"{source}: dropped {len(dropped)} of {len(records)} rows ({reasons})")
-
-        job.summary = {"tokenizer": vocabulary_digest(self.tokenizer), "is_chat": self.is_chat}
-        for shard, start in enumerate(range(0, len(kept), _SHARD_ROWS)):
-            rows = kept[start : start + _SHARD_ROWS]
-            PROMPTS.write(job.folder, rows, shard, tokenizer=job.summary["tokenizer"])
+        job.count(
+            read=len(prompts) + len(dropped), kept=len(prompts), dropped=(row["reason"] for row in dropped)
+        )
+        self._report_drops(job, source, dropped)
+        job.summary = {
+            "tokenizer": vocabulary_digest(self.encoder.tokenizer),
+            "is_chat": self.encoder.is_chat,
+        }
+        _write(job, PROMPTS, prompts)
         DROPPED.write(job.folder, dropped)
+        if responses:
+            job.summary["max_tokens"] = self.max_tokens
+            _write(job, IMPORTED, responses)
         if not job.step.held_out:
-            pace = self._pace(job, len(kept))
+            pace = self._pace(job, len(prompts))
             (job.folder / PACE_FILE).write_text(pace.model_dump_json())
-            form = "through the chat template" if self.is_chat else "as plain text"
-            job.note("prompts", f"{pace.prompts / pace.iterations:.6g} prompts an iteration, {form}")
+            form = "through the chat template" if self.encoder.is_chat else "as plain text"
+            what = self.run.config.shape.replace("completions", "prompts with stored completions")
+            job.note("prompts", f"{pace.prompts / pace.iterations:.6g} {what} an iteration, {form}")
 
-    def _row(self, record: Record, seen: Counter[str]) -> Row:
-        prompt, extra = split_record(record)
+    def _belongs(self, parsed: Parsed | None, held_out: bool) -> bool:
+        """`data.eval_share` splits by the prompt's text, so a repeated prompt is never on both sides."""
+        share = self.run.config.data.eval_share
+        if share is None:
+            return True
+        turns = [[turn["role"], turn["content"]] for turn in as_messages(parsed.prompt)] if parsed else None
+        return held_out == (turns is not None and derive_seed("held-out", digest_json(turns)) < share * 2**63)
+
+    def _rows(self, parsed: Parsed, record: Record, seen: Counter[str]) -> tuple[Row, list[Row]]:
+        prompt, shape = parsed.prompt, self.run.config.shape
         content = digest_json(prompt)[:16]
         seen[content] += 1
+        # From the content, so that adding or moving rows changes no other prompt's seeds.
+        prompt_id = content if seen[content] == 1 else f"{content}.{seen[content]}"
         is_empty = not (prompt.strip() if isinstance(prompt, str) else prompt)
-        return {
-            # From the content, so that adding or moving rows changes no other prompt's seeds.
-            "prompt_id": content if seen[content] == 1 else f"{content}.{seen[content]}",
+        ids = [] if is_empty else self.encoder.prompt(prompt, record.place)
+        if not ids:
+            raise Unusable("empty_prompt")
+        if len(ids) > (self._prompt_limit()[0] or math.inf):
+            raise Unusable("prompt_too_long")
+
+        if shape == "demonstrations":
+            encoded = list(self.encoder.conversation(parsed.replies, record.place))
+        else:
+            encoded = [self.encoder.reply(reply, record.place) for reply in parsed.replies]
+        # Never clipped. Of stored completions, `build` drops the long ones alone.
+        longest = max((len(one.prompt) + len(one.response) for one in encoded), default=0)
+        if shape != "completions" and longest > (self.max_tokens or math.inf):
+            raise Unusable("over_max_length")
+        if shape == "pairs" and encoded[0].response == encoded[1].response:
+            raise Unusable("identical_responses")
+        row = {
+            "prompt_id": prompt_id,
             "prompt_json": json.dumps(prompt),
-            "prompt_token_ids": [] if is_empty else self._encode(prompt, record.place),
-            "is_chat": self.is_chat,
-            "extra_json": json.dumps(extra, default=str),
+            "prompt_token_ids": ids,
+            "is_chat": self.encoder.is_chat or not isinstance(prompt, str),
+            "extra_json": json.dumps(parsed.extra, default=str),
         }
+        return row, [
+            {
+                "sample_id": f"{prompt_id}-{index}",
+                "prompt_id": prompt_id,
+                "sample_index": index,
+                "prompt_token_ids": one.prompt,
+                "completion_token_ids": one.response,
+                "completion": one.text,
+                "finish_reason": "stop" if one.is_finished else "length",
+                "ends_in_stop_token": one.is_finished and self.encoder.terminator is not None,
+                "trained": one.trained,
+            }
+            for index, one in enumerate(encoded)
+        ]
 
-    def _encode(self, prompt: str | Messages, place: str) -> list[int]:
-        if self.is_chat:
-            try:
-                return encode_chat(self.tokenizer, as_messages(prompt), ask_for_reply=True)
-            except TemplateError as error:
-                raise InputError(f"{place}: the chat template failed: {error}") from None
-        if not isinstance(prompt, str):
-            raise InputError(
-                f"{place}: a list of messages needs a chat template, and data.chat_template is none "
-                "or the model has none. Set data.chat_template to a Jinja file."
-            )
-        return encode_opening(self.tokenizer, prompt, self.opening)
+    def _report_drops(self, job: Job, source: str, dropped: list[Row]) -> None:
+        rows = job.rows
+        if not rows.read:
+            side = "held-out" if job.step.held_out else "training"
+            raise InputError(f"data.eval_share: it leaves {source} no {side} row.")
+        if not dropped:
+            return
+        reasons = f"{rows.describe_drops()}; the first is {dropped[0]['id']}"
+        if "prompt_too_long" in rows.dropped:
+            limit, origin = self._prompt_limit()
+            reasons += f"; {origin} allows {limit} tokens"
+        if "over_max_length" in rows.dropped:
+            reasons += f"; train.max_length or the model's context allows {self.max_tokens} tokens"
+        if not rows.kept:
+            raise InputError(f"{source}: no prompt is left ({reasons}).")
+        job.warn(job.step.name, f"{source}: dropped {len(dropped)} of {rows.read} rows ({reasons})")
 
-    def _length_limit(self) -> tuple[int | None, str]:
-        config = self.run.config
-        folder = self.run.model_folder(config.model, weights=False)
-        context = context_length(load_model_config(folder, config.trust_remote_code))
-        asked, new_tokens = config.data.max_prompt_tokens, config.generate.max_new_tokens
-        if context and new_tokens >= context:
-            raise InputError(f"generate.max_new_tokens: {new_tokens} fills the model's context of {context}.")
-        if context and (asked is None or asked > context - new_tokens):
-            return context - new_tokens, "the model's context less generate.max_new_tokens"
+    def _prompt_limit(self) -> tuple[int | None, str]:
+        config, context = self.run.config, self.context
+        asked = config.data.max_prompt_tokens
+        if config.generate and context:
+            new_tokens = config.generate.max_new_tokens
+            if new_tokens >= context:
+                raise InputError(
+                    f"generate.max_new_tokens: {new_tokens} fills the model's context of {context}."
+                )
+            if asked is None or asked > context - new_tokens:
+                return context - new_tokens, "the model's context less generate.max_new_tokens"
         return asked, "data.max_prompt_tokens"
 
     def _pace(self, job: Job, available: int) -> Pace:
@@ -122,3 +170,8 @@ class PrepareStage(Stage):
         if earlier := self.run.store.find(job.step.shelf, job.task.key):
             return read_pace(self.run.store, earlier)
         return Pace(prompts=available, iterations=min(config.iterations, available))
+
+
+def _write(job: Job, table: Table, rows: list[Row]) -> None:
+    for shard, start in enumerate(range(0, len(rows), _SHARD_ROWS)):
+        table.write(job.folder, rows[start : start + _SHARD_ROWS], shard, tokenizer=job.summary["tokenizer"])

@@ -1,5 +1,6 @@
-"""The configs and sample files that `baton init` writes: one folder per recipe."""
+"""The configs and sample files that `baton init` writes: one folder per recipe, and shared samples."""
 
+import re
 from pathlib import Path
 
 from stages.core.errors import InputError
@@ -12,8 +13,9 @@ def write_recipe(name: str, folder: Path) -> list[Path]:
     names = sorted(config.parent.name for config in _HOME.glob("*/pipeline.yaml"))
     if name not in names:
         raise InputError(f"There is no recipe {name!r}. The recipes are: {', '.join(names)}.")
-    sources = sorted(file for file in (_HOME / name).rglob("*") if file.is_file())
-    files = {folder / source.relative_to(_HOME / name): source.read_bytes() for source in sources}
+    files = {folder / config.name: config.read_bytes() for config in sorted((_HOME / name).glob("*.yaml"))}
+    samples = {sample.decode() for text in files.values() for sample in re.findall(rb"examples/[\w.]+", text)}
+    files |= {folder / sample: (_HOME / sample).read_bytes() for sample in sorted(samples)}
     try:
         for target, content in files.items():
             if target.exists() and target.read_bytes() != content:

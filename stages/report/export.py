@@ -3,8 +3,6 @@
 import csv
 import io
 import json
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,64 +10,29 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stages.core.errors import InputError
-from stages.core.hashing import digest_stream
 from stages.core.location import Location
 from stages.core.plan import Plan
-from stages.core.sources import model_files
-from stages.core.store import damaged
+from stages.core.results import policy_version
 from stages.core.tables import Row
-from stages.report.export_rows import MADE_BY, finished, table_rows
-from stages.report.summary import evaluations
+from stages.report.export_model import export_model
+from stages.report.export_rows import TABLES, table_rows
 
 
 def export(plan: Plan, what: str, target: Path, iteration: int | None, policy: str | None) -> str:
     """Return a line that says what was written."""
-    if what != "model" and what not in MADE_BY:
-        raise InputError(f"Cannot export {what!r}. The choices are {', '.join(MADE_BY)} and model.")
+    if what not in (*TABLES, "model", "adapter"):
+        raise InputError(f"Cannot export {what!r}. The choices are {', '.join(TABLES)}, adapter and model.")
     if iteration is not None and policy is not None:
         raise InputError("Give --iteration or --policy, not both.")
-    version = None if policy is None else _policy_version(plan, policy)
+    version = None if policy is None else policy_version(plan, policy)
     try:
-        if what == "model":
-            return _export_model(plan, target, iteration if version is None else version - 1, version == 0)
+        if what not in TABLES:
+            return export_model(
+                plan, what, target, iteration if version is None else version - 1, version == 0
+            )
         return _export_table(plan, what, target, iteration, version)
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error}") from None
-
-
-def _policy_version(plan: Plan, policy: str) -> int:
-    if policy == "best":
-        scored = [figures for figures in evaluations(plan) if figures["reward_mean"] is not None]
-        if not scored:
-            raise InputError("--policy best needs held-out rewards, and this run has none.")
-        return int(max(scored, key=lambda figures: figures["reward_mean"])["policy"])
-    if not policy.isdecimal():
-        raise InputError(f"--policy takes a number or `best`, not {policy!r}.")
-    return int(policy)
-
-
-def _export_model(plan: Plan, target: Path, iteration: int | None, is_initial: bool) -> str:
-    trained = None if is_initial else finished(plan, "train", iteration)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} exists and is not an empty folder. Nothing was written.")
-    source = plan.run.policy_folder(trained)
-    if trained:
-        names = [name.removeprefix("policy/") for name in trained.files if name.startswith("policy/")]
-    else:
-        names = model_files(Location.parse(str(source)))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # Copied aside first, so that a failure leaves no half model under the asked name.
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
-        copy = Path(scratch, "model")
-        for name in names:
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source / name, copy / name)
-            with (copy / name).open("rb") as stream:
-                if trained and digest_stream(stream) != trained.files[f"policy/{name}"].digest:
-                    raise damaged(Location.parse(str(source / name)), trained)
-        copy.replace(target)
-    version = int(trained.name.rpartition("/")[2]) + 1 if trained else 0
-    return f"Wrote policy {version} to {target}"
 
 
 def _export_table(plan: Plan, what: str, target: Path, iteration: int | None, policy: int | None) -> str:

@@ -3,20 +3,15 @@
 import json
 from typing import Any
 
+from stages.core.config import Config
 from stages.core.errors import InputError
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
 from stages.core.prompt_order import prompts_of_iteration
-from stages.core.tables import METRICS, PAIRS, PROMPTS, ROLLOUTS, SCORES, Row, index_by
+from stages.core.steps import built_step, samples_step
+from stages.core.tables import METRICS, PROMPTS, ROLLOUTS, SCORES, Row, built_table, index_by
 
-# The step that makes each table.
-MADE_BY = {
-    "prompts": "generate",
-    "rollouts": "generate",
-    "scores": "score",
-    "pairs": "build",
-    "metrics": "train",
-}
+TABLES = ("prompts", "rollouts", "scores", "pairs", "selected", "metrics")
 
 
 def finished(plan: Plan, kind: str, index: int | str | None) -> Manifest:
@@ -34,38 +29,44 @@ def finished(plan: Plan, kind: str, index: int | str | None) -> Manifest:
 
 
 def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None) -> list[Row]:
-    store, held_out = plan.run.store, policy is not None
-    if held_out and what in ("pairs", "metrics"):
+    config, store, held_out = plan.run.config, plan.run.store, policy is not None
+    if held_out and what in ("pairs", "selected", "metrics"):
         raise InputError(f"--policy picks held-out samples, which have no {what}. Use --iteration.")
     prepared = finished(plan, "prepare", "eval" if held_out else "train")
     prompts = PROMPTS.rows(store, prepared)
     if what == "prompts" and iteration is None:
         return [_prompt(row) for row in prompts]
 
-    prefix = "eval-" if held_out else ""
-    manifest = finished(plan, prefix + MADE_BY[what], policy if held_out else iteration)
+    if what in ("pairs", "selected") and what != (built := built_table(config.material).name):
+        raise InputError(f"This run makes no {what}. What it trains on is exported as `{built}`.")
+    if held_out and config.evaluates_by_loss:
+        policy = 0  # every policy is measured on the same responses
+    manifest = finished(plan, _made_by(config, what, held_out), policy if held_out else iteration)
     index = int(manifest.name.rpartition("/")[2])
     texts = {row["prompt_id"]: json.loads(row["prompt_json"]) for row in prompts}
 
     def rollouts(of: int) -> list[Row]:
-        rows = ROLLOUTS.rows(store, plan.done[f"{prefix}generate/{of}"])
+        rows = ROLLOUTS.rows(store, plan.done[samples_step(config, of, held_out)])
         return [row | {"prompt": texts[row["prompt_id"]]} for row in rows]
 
     match what:
         case "prompts":
-            return [
-                _prompt(row) for row in prompts_of_iteration(store, prepared, plan.run.config.seed, index)
-            ]
+            return [_prompt(row) for row in prompts_of_iteration(store, prepared, config.seed, index)]
         case "rollouts":
             return rollouts(index)
         case "scores":
             scores = index_by("sample_id", SCORES.rows(store, manifest))
             shown = ("sample_id", "prompt_id", "prompt", "completion", "finish_reason")
             return [{name: row[name] for name in shown} | scores[row["sample_id"]] for row in rollouts(index)]
-        case "pairs":
-            pairs = PAIRS.rows(store, manifest)
+        case "pairs" | "selected":
+            pairs = built_table(config.material).rows(store, manifest)
             origins = {pair["iteration"] for pair in pairs}
             samples = index_by("sample_id", (row for origin in origins for row in rollouts(origin)))
+            if what == "selected":
+                return [
+                    row | {name: samples[row["sample_id"]][name] for name in ("prompt", "completion")}
+                    for row in pairs
+                ]
             return [
                 pair
                 | _trl_columns(
@@ -74,6 +75,13 @@ def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None)
                 for pair in pairs
             ]
     return METRICS.rows(store, manifest)
+
+
+def _made_by(config: Config, what: str, held_out: bool) -> str:
+    if what in ("scores", "metrics"):
+        return {"scores": "eval-score" if held_out else "score", "metrics": "train"}[what]
+    step = built_step if what in ("pairs", "selected") else samples_step
+    return step(config, 0, held_out).rpartition("/")[0]
 
 
 def _prompt(row: Row) -> Row:
@@ -85,7 +93,7 @@ def _prompt(row: Row) -> Row:
 def _trl_columns(chosen: Row, rejected: Row, is_chat: bool) -> Row:
     """Messages if the policy saw a chat template, so that TRL applies one too."""
     prompt: Any = chosen["prompt"]
-    if not is_chat:
+    if not is_chat and isinstance(prompt, str):
         return {"prompt": prompt, "chosen": chosen["completion"], "rejected": rejected["completion"]}
     return {
         "prompt": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt,

@@ -1,7 +1,9 @@
 """One line about a finished step."""
 
+from typing import Any
+
 from stages.core.manifest import Manifest
-from stages.core.steps import Step
+from stages.core.step import Step
 
 
 def number(value: float | None, form: str = ".3f") -> str:
@@ -16,7 +18,9 @@ def describe(step: Step, manifest: Manifest) -> str:
     rows, summary = manifest.rows, manifest.summary
     match step.kind:
         case "prepare":
-            what = f"{rows.kept} prompts"
+            what = f"{rows.kept} {'rows' if 'max_tokens' in summary else 'prompts'}"
+        case "slice":
+            what = f"{rows.kept} stored responses"
         case "generate":
             what = (
                 f"{rows.kept} samples, {summary['tokens']} tokens, "
@@ -27,12 +31,28 @@ def describe(step: Step, manifest: Manifest) -> str:
         case "score":
             what = f"mean reward {number(summary['reward_mean'])}"
         case "build":
-            what = f"{summary['pairs']} pairs"
+            what = _built(summary)
         case "train":
-            what = f"{summary['steps']} steps, loss {summary['loss']:.3f}, accuracy {summary['accuracy']:.0%}"
+            forms = {"loss": ".3f", "accuracy": ".0%", "kl": ".2f"}
+            figures = [f"{name} {summary[name]:{form}}" for name, form in forms.items() if name in summary]
+            what = ", ".join([f"{summary['steps']} steps", *figures])
+        case "validate":
+            what = f"{rows.kept} held-out examples"
+        case "evaluate" if "loss" in summary:
+            what = f"held-out loss {summary['loss']:.3f}, accuracy {summary['accuracy']:.1%}"
         case "evaluate":
             what = f"held-out reward {with_interval(summary['reward_mean'], summary['reward_interval'])}"
+            what += f", KL {summary['kl']:.2f}" if "kl" in summary else ""
     return f"{what}; left out: {rows.describe_drops()}" if rows.dropped else what
+
+
+def _built(summary: dict[str, Any]) -> str:
+    what = f"{summary['pairs']} pairs" if "pairs" in summary else f"{summary['selected']} samples"
+    if flat := summary.get("flat_groups"):
+        what += "; groups with equal rewards: " + ", ".join(f"{count} {kind}" for kind, count in flat.items())
+    if agreement := summary.get("consistency"):
+        what += "; consistency {mean:.2f} (from {min:.2f} to {max:.2f}, sd {std:.2f})".format(**agreement)
+    return what
 
 
 def label(step: Step) -> str:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from stages.core.activity import Activity
 from stages.core.manifest import Manifest
-from stages.core.steps import Step
+from stages.core.step import Step
 from stages.report.lines import describe, label
 
 _PLAIN_SECONDS = 30

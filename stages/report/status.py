@@ -7,8 +7,9 @@ from rich.table import Table
 
 from stages.core.activity import read_activity
 from stages.core.plan import Plan
-from stages.core.steps import Step
-from stages.report.summary import evaluation_table, evaluations
+from stages.core.results import evaluations
+from stages.core.step import Step
+from stages.report.summary import evaluation_table
 
 _STYLES = {"done": "green", "running": "cyan", "failed": "red", "stale": "yellow", "pending": "dim"}
 

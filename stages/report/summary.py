@@ -7,33 +7,34 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from stages.core.config import RewardModelConfig
+from stages.core.config.score import RewardModelConfig
 from stages.core.plan import Plan
+from stages.core.results import evaluations
 from stages.core.tables import PROMPTS, ROLLOUTS, index_by
 from stages.report.lines import number, with_interval
 
 _SAMPLES = 4
 _SAMPLE_CHARACTERS = 300
-
-
-def evaluations(plan: Plan) -> list[dict[str, Any]]:
-    return [
-        plan.done[name].summary for name in plan.steps if name.startswith("evaluate/") and name in plan.done
-    ]
+_COLUMNS = (
+    ("reward_mean", "held-out reward [95%]", ".2f"),
+    ("reward_change", "change [95%]", "+.2f"),
+    ("kl", "KL", ".1f"),
+    ("length_mean", "tokens", ".1f"),
+    ("unfinished_share", "cut off", ".0%"),
+    ("loss", "held-out loss [95%]", ".3f"),
+    ("accuracy", "accuracy [95%]", ".1%"),
+)
 
 
 def evaluation_table(figures: list[dict[str, Any]]) -> Table:
-    table = Table("policy", "held-out reward [95%]", "change [95%]", "tokens", "cut off", box=None)
+    def cell(row: dict[str, Any], name: str, form: str) -> str:
+        bounds = None if name == "kl" else row.get(f"{name.removesuffix('_mean')}_interval")
+        return "" if row.get(name) is None else with_interval(row[name], bounds, form)
+
+    columns = [column for column in _COLUMNS if any(row.get(column[0]) is not None for row in figures)]
+    table = Table("policy", *(title for _, title, _ in columns), box=None)
     for row in figures:
-        table.add_row(
-            str(row["policy"]),
-            with_interval(row["reward_mean"], row["reward_interval"], ".2f"),
-            with_interval(row["reward_change"], row["reward_change_interval"], "+.2f")
-            if row["policy"]
-            else "",
-            f"{row['length_mean']:.1f}",
-            f"{row['unfinished_share']:.0%}",
-        )
+        table.add_row(str(row["policy"]), *(cell(row, name, form) for name, _, form in columns))
     return table
 
 
@@ -43,16 +44,18 @@ def print_summary(plan: Plan, console: Console) -> None:
     if figures := evaluations(plan):
         console.print()
         console.print(evaluation_table(figures))
-        lines += ["", *_scorer_lines(plan, figures[0], figures[-1])]
-    if config.data.eval:
+        if "scorers" in figures[0]:
+            lines += ["", *_scorer_lines(plan, figures[0], figures[-1])]
+    if config.data.has_held_out and config.generate and not config.evaluates_by_loss:
         lines += _sample_lines(plan, config.iterations if config.train else 0)
     run_dir = shlex.quote(str(root))
     if config.train:
         policy = root / plan.done[f"train/{config.iterations - 1}"].prefix / "policy"
         lines += [
             "",
-            f"The model is in {policy}",
-            f"To copy it out: baton export {run_dir} model --to FOLDER",
+            f"The {'adapter' if config.train.lora else 'model'} is in {policy}",
+            f"To copy the model out: baton export {run_dir} model --to FOLDER",
+            f"Another config can name {run_dir} as a model.",
         ]
     else:
         what = "pairs" if config.build else "scores" if config.score else "rollouts"
@@ -63,7 +66,7 @@ def print_summary(plan: Plan, console: Console) -> None:
 def _scorer_lines(plan: Plan, first: dict[str, Any], last: dict[str, Any]) -> list[str]:
     assert plan.run.config.score is not None
     lines = []
-    for scorer in plan.run.config.score.scorers:
+    for scorer in plan.run.config.score.running(held_out=True):
         ends = [figures["scorers"][scorer.title] for figures in ([first] if first is last else [first, last])]
         line = f"{scorer.title}: mean " + " -> ".join(number(end["mean"], ".2f") for end in ends)
         if isinstance(scorer, RewardModelConfig) and scorer.label:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stages.core.config import PythonScorerConfig
+from stages.core.config.score import PythonScorerConfig
 from stages.core.errors import InputError
 from stages.core.job import log
 from stages.core.python_source import digest_sources

@@ -7,12 +7,12 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
-from stages.core.config import RewardModelConfig
+from stages.core.config.score import RewardModelConfig
 from stages.core.errors import InputError
 from stages.core.run import Run
-from stages.models.description import context_length
-from stages.models.loading import load_classifier, local_device, resolve_dtype
-from stages.models.tokenizer import as_messages, encode_chat, load_tokenizer, uses_template
+from stages.models.loading import load_classifier, local_device, on_device, resolve_dtype
+from stages.models.reward import classify, encode_for_reward, longest_input
+from stages.models.tokenizer import load_tokenizer, uses_template
 from stages.score.scorer import Failed, Outcome, Progress, Response
 
 
@@ -20,13 +20,11 @@ class RewardModelScorer:
     def __init__(self, run: Run, config: RewardModelConfig) -> None:
         self.config, self.device = config, local_device()
         folder, dtype = run.model_folder(config.model), resolve_dtype(config.dtype)
-        self.model = load_classifier(folder, dtype, run.config.trust_remote_code).to(self.device)
+        model = load_classifier(folder, dtype, run.config.trust_remote_code, config.load_in_bits)
+        self.model = on_device(model, self.device)
         self.tokenizer = load_tokenizer(run, config.model, config.chat_template)
         self.label = self._label_index()
-        # RoBERTa and its kin number their positions from after the pad id.
-        unused = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None)
-        positions = (context_length(self.model.config) or math.inf) - (0 if unused is None else unused + 1)
-        self.max_tokens = min(self.tokenizer.model_max_length, positions)
+        self.max_tokens = longest_input(self.model, self.tokenizer)
 
     def score(self, responses: Sequence[Response], progress: Progress) -> list[Outcome]:
         encoded = [self._checked(response) for response in responses]
@@ -42,12 +40,13 @@ class RewardModelScorer:
         return [outcomes[at] for at in range(len(responses))]
 
     def encode(self, response: Response) -> list[int]:
-        prompt = as_messages(response.prompt) if self.config.include_prompt else []
-        if uses_template(self.tokenizer, self.config.chat_template):
-            reply = {"role": "assistant", "content": response.completion}
-            return encode_chat(self.tokenizer, [*prompt, reply], ask_for_reply=False)
-        parts = [*(message["content"] for message in prompt), response.completion]
-        return list(self.tokenizer.encode(("\n\n" if response.is_chat else "").join(parts), verbose=False))
+        return encode_for_reward(
+            self.tokenizer,
+            response.prompt if self.config.include_prompt else [],
+            response.completion,
+            template=uses_template(self.tokenizer, self.config.chat_template),
+            is_chat=response.is_chat,
+        )
 
     def _checked(self, response: Response) -> list[int] | Failed:
         try:
@@ -55,21 +54,12 @@ class RewardModelScorer:
         except TemplateError as error:
             return Failed("template_failed", str(error))
         if len(ids) > self.max_tokens:  # a clipped text would get the score of another text
-            return Failed("too_long", f"{len(ids)} tokens, and the model reads {self.max_tokens}")
+            return Failed("too_long", f"{len(ids)} tokens, and the model reads {self.max_tokens:.0f}")
         return ids or Failed("empty_text")
 
     @torch.inference_mode()
     def _rewards(self, rows: list[list[int]]) -> Tensor:
-        # A decoder is read at its last token that is not the pad id, so no row may end in that id.
-        endings = {row[-1] for row in rows}
-        candidates = (self.tokenizer.pad_token_id, *range(len(rows) + 1))
-        pad = next(token for token in candidates if token is not None and token not in endings)
-        self.model.config.pad_token_id = self.model.config.get_text_config().pad_token_id = pad
-
-        width = max(map(len, rows))
-        ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=self.device)
-        mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=self.device)
-        logits: Tensor = self.model(input_ids=ids, attention_mask=mask).logits.float()
+        logits = classify(self.model, rows, self.tokenizer.pad_token_id, self.device)
         if logits.shape[1] == 1:
             return logits[:, 0]
         others = [column for column in range(logits.shape[1]) if column != self.label]

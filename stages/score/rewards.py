@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from stages.core.config import ScoreConfig
+from stages.core.config.score import ScoreConfig
 from stages.core.tables import Row
 
 
@@ -19,15 +19,18 @@ def overriding_rule(rollout: Row, config: ScoreConfig) -> Row | None:
     return None
 
 
-def reward_row(rollout: Row, values: Mapping[str, Row], config: ScoreConfig) -> Row:
+def reward_row(rollout: Row, values: Mapping[str, Row], config: ScoreConfig, held_out: bool = False) -> Row:
     """`reason` is null exactly when `reward` is the weighted sum; otherwise it says why not."""
     row: Row = {"sample_id": rollout["sample_id"]}
     for name, value in values.items():
         row |= {f"score/{name}": value["value"], f"error/{name}": value["error"]}
+        if "previous" in value:
+            row["previous_implicit"] = value["previous"]
 
     if rule := overriding_rule(rollout, config):
         return row | rule
-    if any(value["value"] is None for value in values.values()):
+    scorers = config.rewarding(held_out)
+    if any(values[scorer.title]["value"] is None for scorer in scorers):
         return row | {"reward": None, "reason": "scorer_failed"}
-    total = sum(scorer.weight * values[scorer.title]["value"] for scorer in config.scorers)
+    total = sum(scorer.weight * values[scorer.title]["value"] for scorer in scorers)
     return row | {"reward": total, "reason": None}

@@ -2,8 +2,9 @@
 
 import json
 from statistics import fmean
+from typing import TYPE_CHECKING
 
-from stages.core.config import RewardModelConfig, ScoreConfig
+from stages.core.config.score import PythonScorerConfig, RewardModelConfig, ScoreConfig
 from stages.core.errors import StageError
 from stages.core.job import Job, Stage
 from stages.core.run import Run
@@ -11,6 +12,9 @@ from stages.core.tables import PROMPTS, ROLLOUTS, VALUES, Row, index_by, scores_
 from stages.score.python_function import PythonScorer
 from stages.score.rewards import overriding_rule, reward_row
 from stages.score.scorer import Failed, Outcome, Response, Scorer
+
+if TYPE_CHECKING:
+    from stages.score.implicit import ImplicitScorer
 
 _MANY_UNFINISHED = 0.5
 
@@ -24,13 +28,24 @@ class ScoreStage(Stage):
 
     def warm_up(self) -> None:
         for scorer in self.config.scorers:
-            self._scorer(scorer.title)
+            if scorer.kind == "implicit":
+                self._implicit()
+            elif self.run.config.data.has_held_out or not scorer.eval_only:
+                self._scorer(scorer.title)
 
     def perform(self, job: Job) -> None:
-        if job.step.kind == "scorer":
+        if job.step.kind == "scorer" and job.step.settings["kind"] == "implicit":
+            self._implicit().perform(job)
+        elif job.step.kind == "scorer":
             self._run_scorer(job, job.step.name.rpartition("/")[2])
         else:
             self._combine(job)
+
+    def _implicit(self) -> "ImplicitScorer":
+        from stages.score.implicit import ImplicitScorer
+
+        assert self.config.implicit is not None
+        return ImplicitScorer(self.run, self.config.implicit)
 
     def _scorer(self, title: str) -> Scorer:
         if title not in self._scorers:
@@ -39,7 +54,7 @@ class ScoreStage(Stage):
                 from stages.score.reward_model import RewardModelScorer  # Python scorers need no torch
 
                 self._scorers[title] = RewardModelScorer(self.run, config)
-            else:
+            elif isinstance(config, PythonScorerConfig):
                 self._scorers[title] = PythonScorer(self.run, config)
         return self._scorers[title]
 
@@ -91,25 +106,31 @@ class ScoreStage(Stage):
 
     def _combine(self, job: Job) -> None:
         self._check_unfinished(job)
-        titles = [scorer.title for scorer in self.config.scorers]
+        held_out = job.step.held_out
+        titles = [scorer.title for scorer in self.config.running(held_out)]
         values = {title: index_by("sample_id", job.read(f"values/{title}", VALUES)) for title in titles}
         rewards: list[float] = []
         dropped: list[str] = []
         for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, job.inputs["rollouts"])):
             rows = [
                 reward_row(
-                    rollout, {title: values[title][rollout["sample_id"]] for title in titles}, self.config
+                    rollout,
+                    {title: values[title][rollout["sample_id"]] for title in titles},
+                    self.config,
+                    held_out,
                 )
                 for rollout in rollouts
             ]
-            scores_table(titles).write(job.folder, rows, shard)
+            scores_table(titles, implicit=self.config.implicit is not None and not held_out).write(
+                job.folder, rows, shard
+            )
             rewards += [row["reward"] for row in rows if row["reward"] is not None]
             dropped += [row["reason"] for row in rows if row["reward"] is None]
         job.count(read=job.inputs["rollouts"].rows.kept, kept=len(rewards), dropped=dropped)
         job.summary = {"reward_mean": fmean(rewards) if rewards else None}
 
     def _check_unfinished(self, job: Job) -> None:
-        if job.step.held_out:
+        if job.step.held_out or self.run.config.generate is None:
             return
         rollouts = job.inputs["rollouts"]
         share = rollouts.summary["unfinished_share"]

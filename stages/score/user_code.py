@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stages.core.config import PythonScorerConfig
+from stages.core.config.score import PythonScorerConfig
 from stages.core.errors import InputError
 from stages.core.hashing import digest_json
 from stages.core.python_source import import_roots, local_modules

@@ -1,9 +1,10 @@
 """Sharing one step's work among ranks and micro-batches. Every rank works out the same answer."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
-from stages.models.packing import Group, Layout, token_cost
+from stages.models.packing import Group, Layout, runs_within, token_cost
 from stages.train.examples import Example
 
 Item = TypeVar("Item")
@@ -11,30 +12,10 @@ Item = TypeVar("Item")
 
 def split_to_fit(example: Example, layout: Layout, budget: int) -> Iterator[Example]:
     """Parts of an example that each fit the budget. A pair is never split, even if it does not fit."""
-    runs = _runs(
-        example.pairs, lambda pairs: token_cost([Example(example.prompt, pairs).group], layout), budget
+    runs = runs_within(
+        example.items, lambda items: token_cost([replace(example, items=items).group], layout), budget
     )
-    return (Example(example.prompt, pairs) for pairs in runs)
-
-
-def split_group(group: Group, layout: Layout, budget: int) -> Iterator[Group]:
-    """Like `split_to_fit`, for a pass without gradients. Two responses always share their prompt."""
-    if len(group.responses) <= 2:
-        return iter([group])
-    runs = _runs(
-        group.responses, lambda responses: token_cost([Group(group.prompt, responses)], layout), budget
-    )
-    return (Group(group.prompt, responses) for responses in runs)
-
-
-def _runs(items: Sequence[Item], cost: Callable[[list[Item]], int], budget: int) -> Iterator[list[Item]]:
-    run = [items[0]]
-    for item in items[1:]:
-        if cost([*run, item]) > max(budget, cost(run)):
-            yield run
-            run = []
-        run.append(item)
-    yield run
+    return (replace(example, items=items) for items in runs)
 
 
 def micro_batches(

@@ -1,4 +1,4 @@
-"""Saving a policy as a plain Hugging Face folder, and the trainer's state beside it.
+"""Saving a policy as a plain Hugging Face folder or a PEFT adapter, and the trainer's state beside it.
 
 The state holds whole tensors by name, so it loads under any number of ranks and any ZeRO stage.
 """
@@ -17,8 +17,15 @@ from transformers import GenerationConfig
 
 from stages.core.errors import StageError
 from stages.core.run import Run
-from stages.models.description import generation_settings, load_model_config, stop_token_ids
-from stages.models.loading import load_causal_lm
+from stages.models.description import (
+    generation_settings,
+    load_model_config,
+    save_original_config,
+    stop_token_ids,
+)
+from stages.models.loading import load_causal_lm, load_classifier
+from stages.models.lora import save_adapter
+from stages.models.tokenizer import end_of_turn, uses_template
 from stages.train.backends.base import MOMENTS, Slot, full_shape
 from stages.train.trainer import Trainer
 
@@ -30,7 +37,9 @@ def save_policy(trainer: Trainer, run: Run, tokenizer: Any, folder: Path | None)
     model = trainer.backend.model
     lm = model.lm
     weights: dict[str, Tensor] = {}
-    for name, parameter in lm.named_parameters():
+    for name, parameter in trainer.parameters.items():
+        if _is_critic(name):
+            continue
         weight = trainer.backend.read(parameter, "master")
         if folder:
             weights[name] = weight.to("cpu", model.dtype)
@@ -41,67 +50,104 @@ def save_policy(trainer: Trainer, run: Run, tokenizer: Any, folder: Path | None)
     if folder is None:
         return
 
-    parameters = dict(lm.named_parameters(remove_duplicate=False))
-    weights |= {name: buffer.cpu() for name, buffer in lm.state_dict().items() if name not in parameters}
-    lm.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
-    lm.save_pretrained(folder, state_dict=dict(weights))
-    for accident in ("is_local", "local_files_only"):  # how it was loaded must not reach the digest
-        tokenizer.init_kwargs.pop(accident, None)
-    tokenizer.save_pretrained(folder)
-    _save_settings(run, lm, tokenizer, folder)
-
-
-def _save_settings(run: Run, lm: Any, tokenizer: Any, folder: Path) -> None:
-    """The starting model's own settings: training switched off dropout, which is not the user's choice."""
-    start = run.model_folder(run.config.model, weights=False)
-    original = load_model_config(start, run.config.trust_remote_code)
-    is_text_part = type(original) is not type(lm.config)  # a multimodal checkpoint, loaded for text alone
-    config = copy.deepcopy(original.get_text_config() if is_text_part else original)
-    config.dtype, config.architectures = lm.dtype, [type(lm).__name__]
-    config.save_pretrained(folder)
-    stops = stop_token_ids(start, original, tokenizer, run.config.generate)
-    settings = generation_settings(start) | ({"eos_token_id": stops} if stops else {})
-    settings.pop("_from_model_config", None)
-    (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
-    if run.config.trust_remote_code:
+    config = run.config
+    start = run.model_folder(config.model, weights=False)
+    if trainer.config.lora:
+        save_adapter(lm, weights, folder)
+    else:
+        parameters = dict(lm.named_parameters(remove_duplicate=False))
+        weights |= {name: buffer.cpu() for name, buffer in lm.state_dict().items() if name not in parameters}
+        if config.trains_policy:
+            lm.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
+        lm.save_pretrained(folder, state_dict=dict(weights))
+        save_original_config(start, lm, folder, config.trust_remote_code, config.trains_reward_model)
+    _save_tokenizer(run, tokenizer, folder)
+    if config.trains_policy:
+        _save_generation_settings(run, start, tokenizer, folder)
+    if config.trust_remote_code:
         for code in start.glob("*.py"):
             shutil.copyfile(code, folder / code.name)
 
 
+def _is_critic(name: str) -> bool:
+    return name.startswith("critic.")
+
+
+def _save_tokenizer(run: Run, tokenizer: Any, folder: Path) -> None:
+    for accident in ("is_local", "local_files_only"):  # how it was loaded must not reach the digest
+        tokenizer.init_kwargs.pop(accident, None)
+    if run.config.trains_reward_model and run.config.data.chat_template == "none":
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.chat_template = None  # or a scorer would apply one that it was not trained with
+    tokenizer.save_pretrained(folder)
+
+
+def _save_generation_settings(run: Run, start: Path, tokenizer: Any, folder: Path) -> None:
+    config = run.config
+    stops = stop_token_ids(
+        start, load_model_config(start, config.trust_remote_code), tokenizer, config.sampling
+    )
+    if config.generate is None:  # it was taught to end with this one
+        ending = end_of_turn(tokenizer, uses_template(tokenizer, config.data.chat_template))
+        stops += [] if ending is None or ending in stops else [ending]
+    settings = generation_settings(start) | ({"eos_token_id": stops} if stops else {})
+    settings.pop("_from_model_config", None)
+    (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
+
+
+def _is_in_policy(trainer: Trainer, name: str) -> bool:
+    """Whether a trainer gets this weight by loading the policy. Adapter and critic come from the state."""
+    return not trainer.config.lora and not _is_critic(name)
+
+
 def save_state(trainer: Trainer, folder: Path | None) -> None:
-    model = trainer.backend.model
-    # An fp32 policy is its own master copy.
-    slots: tuple[Slot, ...] = MOMENTS if model.dtype == torch.float32 else ("master", *MOMENTS)
+    is_exact = trainer.backend.model.dtype == torch.float32  # an fp32 policy is its own master copy
+    slots: tuple[Slot, ...] = ("master", *MOMENTS)
+    names = [
+        (name, slot)
+        for name in trainer.parameters
+        for slot in (MOMENTS if is_exact and _is_in_policy(trainer, name) else slots)
+    ]
     shard: dict[str, Tensor] = {}
     written = 0
-    names = [
-        (f"{slot}/{name}", weight, slot) for name, weight in model.lm.named_parameters() for slot in slots
-    ]
-    for number, (name, parameter, slot) in enumerate(names, 1):
-        tensor = trainer.backend.read(parameter, slot)
+    for number, (name, slot) in enumerate(names, 1):
+        tensor = trainer.backend.read(trainer.parameters[name], slot)
         if folder is None:
             continue
-        shard[name] = tensor.cpu().contiguous()
+        shard[f"{slot}/{name}"] = tensor.cpu().contiguous()
         if number == len(names) or sum(held.nbytes for held in shard.values()) >= _STATE_SHARD_BYTES:
             folder.mkdir(exist_ok=True)
             save_file(shard, folder / f"tensors-{written:05d}.safetensors")
             shard, written = {}, written + 1
     if folder:
-        (folder / "progress.json").write_text(json.dumps({"steps_taken": trainer.steps_taken}))
+        progress = {"steps_taken": trainer.steps_taken, **trainer.objective.state()}
+        (folder / "progress.json").write_text(json.dumps(progress))
 
 
 def load_state(trainer: Trainer, folder: Path, files: list[str]) -> None:
-    trainer.set_steps_taken(json.loads((folder / "progress.json").read_bytes())["steps_taken"])
-    parameters = dict(trainer.backend.model.lm.named_parameters())
-    for file in files:
-        with safe_open(folder / file, "pt") as tensors:
-            for key in tensors.keys():  # noqa: SIM118 (not a dict)
-                slot, _, name = key.partition("/")
-                trainer.backend.write(parameters[name], slot, tensors.get_tensor(key))
+    """With `state: reset`, the critic and the KL controller stay as new."""
+    carries = trainer.config.state == "carry"
+
+    def load(slots: tuple[Slot, ...]) -> None:
+        for file in files:
+            with safe_open(folder / file, "pt") as tensors:
+                for key in tensors.keys():  # noqa: SIM118 (not a dict)
+                    slot, _, name = key.partition("/")
+                    if slot in slots and (carries or not _is_critic(name)):
+                        trainer.backend.write(trainer.parameters[name], slot, tensors.get_tensor(key))
+
+    load(("master",))
+    if not all(_is_in_policy(trainer, name) for name in trainer.parameters):
+        trainer.backend.use_masters()
+    load(MOMENTS)
+    progress = json.loads((folder / "progress.json").read_bytes())
+    trainer.set_steps_taken(progress["steps_taken"])
+    if carries:
+        trainer.objective.restore(progress)
 
 
-def load_masters(trainer: Trainer, policy: Path, trust_remote_code: bool) -> None:
+def load_masters(trainer: Trainer, policy: Path, run: Run) -> None:
     """For a bf16 trainer that continues an fp32 one, whose policy is its only copy of the masters."""
-    exact = dict(load_causal_lm(policy, torch.float32, trust_remote_code).named_parameters())
-    for name, parameter in trainer.backend.model.lm.named_parameters():
-        trainer.backend.write(parameter, "master", exact[name].detach())
+    load = load_classifier if run.config.trains_reward_model else load_causal_lm
+    for name, exact in load(policy, torch.float32, run.config.trust_remote_code).named_parameters():
+        trainer.backend.write(trainer.parameters[name], "master", exact.detach())

@@ -1,14 +1,15 @@
 """The trainer's checks of the samples that it is given, and of its own reference."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from typing import Any
 
 from stages.core.errors import StageError
 from stages.core.job import Job, log
 from stages.core.manifest import Manifest
 from stages.core.tables import Row
 from stages.models.agreement import Gap, gap_limit
-from stages.models.loading import dtype_name
+from stages.models.lora import adapter_off
 from stages.models.packing import Group
 from stages.models.sampling import Distribution
 from stages.train.examples import Example, responses_of
@@ -27,12 +28,10 @@ def check_lag(samples: Iterable[Row], iteration: int, staleness: int) -> None:
             )
 
 
-def check_sampler(
-    job: Job, runner: Runner, examples: Sequence[Example], samples: Mapping[str, Row], rollouts: Manifest
-) -> None:
+def check_sampler(job: Job, runner: Runner, examples: Sequence[Example], rollouts: Manifest) -> None:
     """The trainer holds the policy that sampled these, so it must find the same log-probs."""
     examples = examples[:_CHECKED_PROMPTS]
-    stored = [samples[response.sample_id]["sampler_logprobs"] for response in responses_of(examples)]
+    stored = [response.sampler_logprobs for response in responses_of(examples)]
     distribution = Distribution(**rollouts.summary["sampling"]["distribution"])
     cause = (
         f"The likely cause: {rollouts.summary['engine']} held other weights than this policy's, "
@@ -51,13 +50,19 @@ def check_reference(
     _compare(job, runner, "reference", examples, distribution, stored, reference.summary["dtype"], cause)
 
 
-def make_probe(runner: Runner, example: Example) -> dict[str, list[float] | list[int]]:
+def make_probe(runner: Runner, tokens: list[int], has_adapter: bool) -> dict[str, Any]:
     """Log-probs that an engine must repeat to show that it serves the new policy."""
-    tokens = [*example.prompt, *example.responses[0].token_ids]
     # One short of the sample, because an engine needs room in the context to answer.
     tokens = tokens[: max(2, len(tokens) - 1)][-_PROBE_TOKENS:]
-    (logprobs,) = runner.logprobs([Group(tokens[:1], [tokens[1:]])], Distribution())
-    return {"token_ids": tokens, "logprobs": logprobs}
+    groups = [Group(tokens[:1], [tokens[1:]])]
+    (logprobs,) = runner.outputs(groups, Distribution())
+    probe: dict[str, Any] = {"token_ids": tokens, "logprobs": logprobs.tolist()}
+    if has_adapter:
+        with adapter_off(runner.model):
+            probe["adapter_effect"] = (
+                (runner.outputs(groups, Distribution())[0] - logprobs).abs().mean().item()
+            )
+    return probe
 
 
 def _compare(
@@ -70,11 +75,13 @@ def _compare(
     stored_dtype: str,
     cause: str,
 ) -> None:
-    own = runner.logprobs([example.group for example in examples], distribution)
+    own = [
+        tokens.tolist() for tokens in runner.outputs([example.group for example in examples], distribution)
+    ]
     gap = Gap.between(*([value for response in side for value in response] for side in (own, stored)))
     job.summary[f"{other}_gap"] = asdict(gap)
     log.info("the trainer's log-probs differ from the %s's by %s", other, gap)
-    dtypes = [dtype_name(runner.model.dtype), stored_dtype]
+    dtypes = [runner.model.precision, stored_dtype]
     if "previous" in job.inputs:  # the sampler got the policy rounded to that step's dtype
         dtypes.append(job.inputs["previous"].summary["dtype"])
     limit = gap_limit(job.run.config.checks, *dtypes)

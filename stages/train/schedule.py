@@ -2,7 +2,7 @@
 
 import math
 
-from stages.core.config import TrainConfig
+from stages.core.config.train import TrainConfig
 
 
 def learning_rate(config: TrainConfig, steps_taken: int, iteration: int, share_of_iteration: float) -> float:

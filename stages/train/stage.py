@@ -1,27 +1,30 @@
-"""The train stage: store the reference's log-probs, then turn policy i into policy i + 1."""
+"""The train stage: a reference's log-probs, policy i + 1 from policy i, and held-out losses."""
 
-import gc
 import importlib.util
+import math
 from statistics import fmean
 
 import torch
 
-from stages.core.config import TrainConfig
+from stages.core.config.train import TrainConfig
 from stages.core.errors import StageError, missing_extra
 from stages.core.job import Job, Stage, log
-from stages.core.manifest import Manifest
 from stages.core.run import Run
-from stages.core.tables import PAIRS, REFERENCE, ROLLOUTS, Row, index_by, metrics_table
-from stages.models.loading import dtype_name
-from stages.models.logprobs import by_response
+from stages.core.tables import LOSSES, PROMPTS, REFERENCE, ROLLOUTS, Row, built_table, index_by, metrics_table
+from stages.models.reward import longest_input
 from stages.models.sampling import Distribution
-from stages.models.tokenizer import load_policy_tokenizer, require_same_vocabulary, vocabulary_digest
+from stages.models.tokenizer import (
+    load_policy_tokenizer,
+    require_same_vocabulary,
+    uses_template,
+    vocabulary_digest,
+)
 from stages.train import checks
-from stages.train.backends.base import load_model
-from stages.train.checkpoint import load_masters, load_state, save_policy, save_state
+from stages.train.checkpoint import save_policy, save_state
 from stages.train.examples import Example, make_examples, responses_of
+from stages.train.holdings import Holdings
 from stages.train.ranks import Ranks
-from stages.train.runner import Runner
+from stages.train.reward_inputs import encode_samples
 from stages.train.trainer import Trainer
 
 
@@ -36,19 +39,16 @@ class TrainStage(Stage):
         self.is_leader = self.ranks.rank == 0
         self.tokenizer = load_policy_tokenizer(run)
         self.vocabulary = vocabulary_digest(self.tokenizer)
-        self._trainer: Trainer | None = None
-        self._holds: str | None = None  # the prefix of the train artifact that the trainer continues
-        self._initial: Runner | None = None
+        self.table = built_table(run.config.material)
+        self.holdings = Holdings(run, self.config, self.ranks)
 
     def wait_for_ranks(self) -> None:
         self.ranks.gather(None)
 
     def perform(self, job: Job) -> None:
+        kinds = {"reference": self._store_reference, "train": self._train, "validate": self._validate}
         try:
-            if job.step.kind == "reference":
-                self._store_reference(job)
-            else:
-                self._train(job)
+            kinds[job.step.kind](job)
         except torch.OutOfMemoryError as error:
             raise StageError(
                 f"{error}\nLower train.micro_batch_tokens, set train.gradient_checkpointing=true, "
@@ -58,123 +58,150 @@ class TrainStage(Stage):
             torch.cuda.empty_cache()  # the sampler and the scorers may share this GPU
 
     def _store_reference(self, job: Job) -> None:
-        origin = job.step.settings["origin"]
-        pairs = [pair for pair in job.read("pairs", PAIRS) if pair["iteration"] == origin]
-        examples = make_examples(pairs, self._samples(job, "rollouts", origin))
-        runner = self._reference(job)
-        distribution = Distribution(self.run.config.generate.temperature)
-        logprobs = runner.logprobs([example.group for example in examples], distribution, job.progress)
+        step, origin = job.step, job.step.settings["origin"]
+        samples = self._samples(job, "rollouts", origin)
+        built = list(samples.values())
+        if self.table.name in job.inputs:
+            built = [row for row in job.read(self.table.name, self.table) if row["iteration"] == origin]
+        examples = make_examples(built, samples)
+        distribution, trained = Distribution(step.settings["temperature"]), job.inputs.get("policy")
+        with self.holdings.policy(trained, before_training=0 in (step.iteration, step.policy)) as runner:
+            logprobs = runner.outputs([example.group for example in examples], distribution, job.progress)
+            job.summary = {"reference": self.run.policy_digest(trained), "dtype": runner.model.precision}
         rows = [
-            {"sample_id": response.sample_id, "reference_logprobs": values}
+            {"sample_id": response.sample_id, "reference_logprobs": values.tolist()}
             for response, values in zip(responses_of(examples), logprobs, strict=True)
         ]
         job.count(read=len(rows), kept=len(rows))
-        job.summary = {"reference": self.run.policy_digest(job.inputs.get("policy")), "dtype": _dtype(runner)}
         if self.is_leader:
             REFERENCE.write(job.folder, rows, temperature=str(distribution.temperature))
-        if self.ranks.device.type == "cuda" and self.config.deepspeed_stage != 3:
-            self._initial = None  # loading it again is cheaper than its memory
-
-    def _reference(self, job: Job) -> Runner:
-        if self.config.reference == "previous" or job.step.iteration == 0:
-            return self._trainer_after(job.inputs.get("policy")).runner  # the policy is the reference
-        if self._initial is None:
-            folder, config, device = self.run.policy_folder(None), self.run.config, self.ranks.device
-            if self.config.deepspeed_stage == 3:
-                from stages.train.backends.zero import load_sharded_frozen
-
-                model, forward = load_sharded_frozen(folder, config, self.ranks)
-            else:
-                model = load_model(folder, config, device, trainable=False).to(device)
-                forward = by_response(model)
-            self._initial = Runner(model, forward, self.config, self.ranks)
-        return self._initial
-
-    def _trainer_after(self, trained: Manifest | None) -> Trainer:
-        """A trainer in the state that `trained` left it in, from memory if it is still there."""
-        wanted = trained.prefix if trained else ""
-        if self._trainer is None or self._holds != wanted:
-            if self._trainer is not None:
-                self._trainer.backend.close()
-                self._trainer = None
-                gc.collect()
-            self._holds = None
-            self._trainer = Trainer(self.run.policy_folder(trained), self.run.config, self.ranks)
-            if trained:
-                files = [
-                    name.removeprefix("state/") for name in trained.files if name.startswith("state/tensors")
-                ]
-                load_state(self._trainer, self.run.store.local_folder(trained, "state"), files)
-                if trained.summary["dtype"] == "float32" != _dtype(self._trainer.runner):
-                    load_masters(
-                        self._trainer, self.run.policy_folder(trained), self.run.config.trust_remote_code
-                    )
-            self._holds = wanted
-        return self._trainer
-
-    def _samples(self, job: Job, role: str, iteration: int) -> dict[str, Row]:
-        require_same_vocabulary(self.vocabulary, job.inputs[role])
-        samples = index_by("sample_id", job.read(role, ROLLOUTS))
-        checks.check_lag(samples.values(), iteration, self.run.config.staleness)
-        return samples
 
     def _train(self, job: Job) -> None:
         iteration = job.step.iteration
         assert iteration is not None
-        pairs = job.read("pairs", PAIRS)
-        if not pairs:
-            raise StageError(
-                f"Iteration {iteration} has no pair to train on, so there is no new policy. "
-                f"Its samples were dropped: {job.inputs['pairs'].rows.describe_drops()}."
-            )
-        trainer = self._trainer_after(job.inputs.get("previous"))
+        trainer = self.holdings.trainer_after(job.inputs.get("previous"))
         job.note("path", trainer.runner.path)
-        examples = [
-            example
-            for origin in sorted({pair["iteration"] for pair in pairs})
-            for example in self._checked_examples(job, trainer, pairs, origin)
-        ]
+        by_origin = self._examples(job, trainer)
+        for origin, own in by_origin.items():
+            self._check(job, trainer, own, origin)
+        examples = [example for own in by_origin.values() for example in own]
+        if why := self._why_empty(job, examples):
+            if self.config.empty_iteration == "stop":
+                raise StageError(
+                    f"Iteration {iteration} has {why}. So there is no new policy; "
+                    "train.empty_iteration=skip carries the old one on."
+                )
+            job.warn(job.step.name, f"iteration {iteration} trained nothing, as it has {why}")
+            examples = []
 
-        self._holds = None
-        if iteration and self.config.state == "reset":
-            trainer.reset_optimizer()
-        steps = trainer.steps_for(examples)
-        job.progress(0, steps)
-        metrics = []
-        for figures in trainer.train(examples, iteration):
-            metrics.append(figures)
-            job.advance(1)
-            log.info("%s", "  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+        with self.holdings.training_towards(self.ranks.gather(job.draft.prefix)[0]):
+            if iteration and self.config.state == "reset":
+                trainer.reset_optimizer()
+            job.progress(0, trainer.steps_for(examples))
+            metrics = []
+            for figures in trainer.train(examples, iteration) if examples else ():
+                metrics.append(figures)
+                job.advance(1)
+                log.info("%s", "  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+            self._save(job, trainer, examples, metrics)
 
+    def _save(
+        self, job: Job, trainer: Trainer, examples: list[Example], metrics: list[dict[str, float]]
+    ) -> None:
         save_policy(trainer, self.run, self.tokenizer, job.folder / "policy" if self.is_leader else None)
         save_state(trainer, job.folder / "state" if self.is_leader else None)
         if self.is_leader:
-            metrics_table(metrics[0]).write(job.folder, metrics)
-        job.count(read=len(pairs), kept=len(pairs))
-        job.summary |= {
-            "steps": steps,
-            "loss": fmean(figures["loss"] for figures in metrics),
-            "accuracy": fmean(figures["rewards/accuracies"] for figures in metrics),
-            "dtype": _dtype(trainer.runner),
-            "probe": checks.make_probe(trainer.runner, examples[-1]),
-        }
-        self._holds = self.ranks.gather(job.draft.prefix)[0]
+            metrics_table(metrics[0] if metrics else ()).write(job.folder, metrics)
+        job.summary |= {"steps": len(metrics), "dtype": trainer.runner.model.precision}
+        for name, figure in (
+            ("loss", "loss"),
+            ("accuracy", trainer.objective.ACCURACY),
+            ("kl", "objective/kl"),
+        ):
+            if figure and metrics and figure in metrics[0]:
+                job.summary[name] = fmean(figures[figure] for figures in metrics)
+        if self.run.config.generate and self.run.config.trains_policy:
+            if examples:
+                tokens = [*examples[-1].prompt, *examples[-1].responses[0].token_ids]
+            else:
+                sample = job.read(f"rollouts/{job.step.iteration}", ROLLOUTS)[0]
+                tokens = sample["prompt_token_ids"] + sample["completion_token_ids"]
+            job.summary["probe"] = checks.make_probe(trainer.runner, tokens, self.config.lora is not None)
 
-    def _checked_examples(self, job: Job, trainer: Trainer, pairs: list[Row], origin: int) -> list[Example]:
-        samples = self._samples(job, f"rollouts/{origin}", origin)
-        for row in job.read(f"reference/{origin}", REFERENCE):
-            samples[row["sample_id"]] |= row
-        examples = make_examples((pair for pair in pairs if pair["iteration"] == origin), samples)
-        rollouts, reference = job.inputs[f"rollouts/{origin}"], job.inputs[f"reference/{origin}"]
-        if rollouts.settings["policy_version"] == job.step.iteration:
-            checks.check_sampler(job, trainer.runner, examples, samples, rollouts)
-        is_own_reference = reference.summary["reference"] == self.run.policy_digest(
-            job.inputs.get("previous")
+    def _validate(self, job: Job) -> None:
+        trainer = self.holdings.trainer_after(job.inputs.get("policy"))
+        examples = self._examples(job, trainer).get(0, [])
+        if not examples:
+            raise StageError(f"The held-out data has {self._why_empty(job, examples)}.")
+        objective, groups = trainer.objective, [example.group for example in examples]
+        outputs = iter(
+            trainer.runner.outputs(groups, trainer.distribution, job.progress, objective.WANTS_DETAILS)
         )
-        if is_own_reference and origin == job.step.iteration:
-            checks.check_reference(job, trainer.runner, examples, trainer.distribution, reference)
+        rows = []
+        for example in examples:
+            loss, figures = objective.loss([example], [next(outputs) for _ in example.responses])
+            count, accuracy = (
+                objective.count([example]),
+                figures[str(objective.ACCURACY)].float().mean().item(),
+            )
+            rows.append(
+                {
+                    "prompt_id": example.prompt_id,
+                    "count": count,
+                    "loss": loss.item(),
+                    "accuracy": accuracy * count,
+                }
+            )
+        if self.is_leader:
+            LOSSES.write(job.folder, rows)
+
+    def _samples(self, job: Job, role: str, origin: int) -> dict[str, Row]:
+        config = self.run.config
+        require_same_vocabulary(self.vocabulary, job.inputs[role])
+        samples = index_by("sample_id", job.read(role, ROLLOUTS))
+        if config.generate and config.trains_policy and not job.step.held_out:
+            checks.check_lag(samples.values(), origin, config.staleness)
+        return samples
+
+    def _examples(self, job: Job, trainer: Trainer) -> dict[int, list[Example]]:
+        """By the iteration that their samples come from."""
+        built = job.read(self.table.name, self.table)
+        examples = {}
+        for origin in sorted({row["iteration"] for row in built}):
+            samples = self._samples(job, f"rollouts/{origin}", origin)
+            rows = [row for row in built if row["iteration"] == origin]
+            if f"reference/{origin}" in job.inputs:
+                for row in job.read(f"reference/{origin}", REFERENCE):
+                    samples[row["sample_id"]] |= row
+            if self.run.config.trains_reward_model:
+                prompts = index_by("prompt_id", job.read("prompts", PROMPTS))
+                template = uses_template(self.tokenizer, self.run.config.data.chat_template)
+                limit = min(
+                    longest_input(trainer.runner.model.lm, self.tokenizer), self.config.max_length or math.inf
+                )
+                rows = encode_samples(rows, samples, prompts, self.tokenizer, template, limit)
+            examples[origin] = make_examples(rows, samples)
+        kept = sum(len(example.items) for own in examples.values() for example in own)
+        job.count(read=len(built), kept=kept, dropped=["over_max_length"] * (len(built) - kept))
         return examples
 
+    def _check(self, job: Job, trainer: Trainer, examples: list[Example], origin: int) -> None:
+        rollouts, reference = job.inputs[f"rollouts/{origin}"], job.inputs.get(f"reference/{origin}")
+        if self.run.config.trains_policy and rollouts.settings.get("policy_version") == job.step.iteration:
+            checks.check_sampler(job, trainer.runner, examples, rollouts)
+        own_digest = self.run.policy_digest(job.inputs.get("previous"))
+        if reference and reference.summary["reference"] == own_digest and origin == job.step.iteration:
+            checks.check_reference(job, trainer.runner, examples, trainer.distribution, reference)
 
-def _dtype(runner: Runner) -> str:
-    return dtype_name(runner.model.dtype)
+    def _why_empty(self, job: Job, examples: list[Example]) -> str | None:
+        built = job.inputs[self.table.name]
+        if not examples:
+            what = "pair" if self.table.name == "pairs" else "sample"
+            drops = ", ".join(filter(None, (built.rows.describe_drops(), job.rows.describe_drops())))
+            return f"no {what} to train on (dropped: {drops})"
+        if self.run.config.material == "advantages" and not any(
+            one.advantage for one in responses_of(examples)
+        ):
+            counts = ", ".join(f"{count} {kind}" for kind, count in built.summary["flat_groups"].items())
+            return f"no group whose rewards differ ({counts})"
+        return None

@@ -2,41 +2,55 @@
 
 import math
 import random
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from stages.core.config import Config, TrainConfig
+from stages.core.config.train import TrainConfig
 from stages.core.errors import StageError
 from stages.core.hashing import derive_seed
+from stages.core.run import Run
+from stages.models.logprobs import Tokens
 from stages.models.sampling import Distribution
 from stages.train.backends.base import MOMENTS, Backend, full_shape, zero_loss
 from stages.train.backends.single import SingleDevice
-from stages.train.examples import Example
-from stages.train.objectives.dpo import Dpo
+from stages.train.examples import Example, responses_of
+from stages.train.networks import load_trainable
+from stages.train.objectives import OBJECTIVES
 from stages.train.ranks import Ranks
 from stages.train.runner import Runner
 from stages.train.schedule import learning_rate
+from stages.train.tally import means, tally
 
 
 class Trainer:
-    def __init__(self, folder: Path, config: Config, ranks: Ranks) -> None:
+    def __init__(self, folder: Path, run: Run, ranks: Ranks) -> None:
+        config = run.config
         assert config.train is not None
         self.config: TrainConfig = config.train
         self.seed, self.ranks = config.seed, ranks
+        load = partial(load_trainable, folder, run, ranks.device)
         self.backend: Backend
         if self.config.deepspeed_stage is None:
-            self.backend = SingleDevice(folder, config, ranks.device)
+            self.backend = SingleDevice(load, self.config, ranks.device)
         else:
             from stages.train.backends.zero import Zero
 
-            self.backend = Zero(folder, config, ranks)
+            self.backend = Zero(load, self.config, ranks)
+        self.parameters = self.backend.model.trained_parameters()
         self.runner = Runner(self.backend.model, self.backend.forward, self.config, ranks)
-        self.objective = Dpo(self.config)
-        self.distribution = Distribution(config.generate.temperature)
+        self.objective = OBJECTIVES[self.config.algorithm](self.config)
+        self.distribution = Distribution(config.logprob_temperature)
+        sampling = config.sampling
+        self.sampled = Distribution(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
         self.set_steps_taken(0)
+        if starting_values := self.backend.model.starting_values:
+            for name, value in starting_values.items():
+                self.backend.write(self.parameters[name], "master", value)
+            self.backend.use_masters()
+            self.set_steps_taken(0)
 
     def set_steps_taken(self, steps: int) -> None:
         self.steps_taken = steps
@@ -44,7 +58,7 @@ class Trainer:
 
     def reset_optimizer(self) -> None:
         self.set_steps_taken(0)
-        for weight in self.backend.model.parameters():
+        for weight in self.parameters.values():
             for slot in MOMENTS:
                 self.backend.write(weight, slot, torch.zeros(full_shape(weight)))
 
@@ -54,6 +68,7 @@ class Trainer:
     def train(self, examples: Sequence[Example], iteration: int) -> Iterator[dict[str, float]]:
         """Take an iteration's optimizer steps, yielding the figures of each."""
         size, steps, first_step = self.config.batch_size, self.steps_for(examples), self.steps_taken
+        of_rollout = means([tally(self.objective.begin(examples, self.measure))])
         for epoch in range(self.config.epochs):
             order = list(examples)
             random.Random(derive_seed(self.seed, "shuffle", iteration, epoch)).shuffle(order)
@@ -61,29 +76,45 @@ class Trainer:
                 share = (self.steps_taken - first_step) / steps
                 rate = learning_rate(self.config, self.steps_taken, iteration, share)
                 figures = self.step(order[start : start + size], rate)
-                yield {"step": self.steps_taken, "epoch": epoch, **figures}
+                yield {"step": self.steps_taken, "epoch": epoch, **figures, **of_rollout}
+
+    def measure(self, examples: Sequence[Example]) -> None:
+        """Record the policy's log-probs and values as they are now, and their distance to the sampler's."""
+        groups = [example.group for example in examples]
+        found = [Tokens.of(output) for output in self.runner.outputs(groups, self.distribution, details=True)]
+        as_sampled = [tokens.logprobs for tokens in found]
+        if self.sampled.is_truncated:  # top-p and its kin raise every log-prob, which is no sign of staleness
+            as_sampled = self.runner.outputs(groups, self.sampled)
+        for response, tokens, own in zip(responses_of(examples), found, as_sampled, strict=True):
+            response.old_logprobs, response.old_values = tokens.logprobs.tolist(), tokens.values.tolist()
+            response.log_importance = (own - torch.tensor(response.sampler_logprobs)).tolist()
 
     def step(self, examples: Sequence[Example], rate: float) -> dict[str, float]:
-        count = self.objective.count(examples)
+        objective = self.objective
+        count = objective.count(examples)
         batches = self.runner.own_micro_batches(examples)
-        own: Counter[str] = Counter()
+        own_loss, own_tallies = 0.0, []
         for number, batch in enumerate(batches, 1):
             if batch:
-                logprobs = self.backend.forward([example.group for example in batch], self.distribution)
-                sums = self.objective.sums(batch, logprobs)
-                loss = sums["loss"] / count
-                own.update({name: value.item() for name, value in sums.items()})
+                groups = [example.group for example in batch]
+                total, figures = objective.loss(
+                    batch, self.backend.forward(groups, self.distribution, objective.WANTS_DETAILS)
+                )
+                loss = total / count
+                own_loss += total.item() / count
+                own_tallies.append(tally(figures))
             else:
                 loss = zero_loss(self.backend.forward)
             norm = self.backend.backward(loss, rate, is_last=number == len(batches))
         self.steps_taken += 1
 
-        shares = self.ranks.gather(own)
-        figures = {name: sum(share[name] for share in shares) / count for name in max(shares, key=len)}
+        shares = self.ranks.gather((own_loss, own_tallies))
+        mean_loss = sum(loss for loss, _ in shares)
         assert norm is not None
-        if not math.isfinite(figures["loss"] + norm):
+        if not math.isfinite(mean_loss + norm):
             raise StageError(
-                f"Step {self.steps_taken} has loss {figures['loss']} and gradient norm {norm}, "
+                f"Step {self.steps_taken} has loss {mean_loss} and gradient norm {norm}, "
                 "so no policy was saved. Lower train.learning_rate."
             )
-        return figures | {"grad_norm": norm, "lr": rate}
+        logged = means(one for _, tallies in shares for one in tallies)
+        return {"loss": mean_loss, "grad_norm": norm, "lr": rate, **logged}

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from stages.core.config import Config
-from stages.train.examples import Example, Response
+from stages.core.run import Run
+from stages.train.examples import Example, Pair, Response
 from stages.train.ranks import Ranks
 from stages.train.trainer import Trainer
 from tests.support import plain, tiny
@@ -26,9 +27,18 @@ def make_config(folder, **train):
             "data": {"train": __file__},
             "generate": {"temperature": TEMPERATURE},
             "score": {"scorers": [{"kind": "python", "function": f"{__file__}:unused"}]},
-            "train": {"beta": BETA, "max_grad_norm": 0.0, "dtype": "float32", **train},
+            "train": {
+                "max_grad_norm": 0.0,
+                "dtype": "float32",
+                **({} if "algorithm" in train else {"beta": BETA}),
+                **train,
+            },
         }
     )
+
+
+def make_trainer(folder, config):
+    return Trainer(folder, Run.from_config(config), Ranks())
 
 
 def make_examples(shapes, reference):
@@ -43,7 +53,7 @@ def make_examples(shapes, reference):
         for index, response in enumerate(map(tokens, lengths)):
             stored = plain.token_logprobs(reference, prompt, response, TEMPERATURE).tolist()
             responses.append(Response(f"{number}-{index}", response, stored))
-        examples.append(Example(prompt, [(responses[high], responses[low]) for high, low in pairs]))
+        examples.append(Example(prompt, [Pair(responses[high], responses[low]) for high, low in pairs]))
     return examples
 
 
@@ -51,18 +61,20 @@ def step_gradients(trainer, examples):
     """After Adam's first step its first moment is (1 - β1) times the gradient that it was given."""
     trainer.reset_optimizer()
     figures = trainer.step(examples, rate=0.0)
-    parameters = trainer.backend.model.lm.named_parameters()
+    parameters = trainer.parameters.items()
     return figures, {name: trainer.backend.read(weight, "exp_avg").cpu() / 0.1 for name, weight in parameters}
 
 
 def assert_equals_plain_dpo(folder, architecture="llama", tolerance=1e-5, **train):
     config = make_config(folder, **train)
-    trainer = Trainer(folder, config, Ranks())
+    trainer = make_trainer(folder, config)
     reference = tiny.make_model(architecture, seed=1)
     for case, shapes in CASES.items():
         examples = make_examples(shapes, reference)
         policy = plain.load(folder)
-        triples = [(one.prompt, high.token_ids, low.token_ids) for one in examples for high, low in one.pairs]
+        triples = [
+            (one.prompt, p.chosen.token_ids, p.rejected.token_ids) for one in examples for p in one.pairs
+        ]
         loss = plain.dpo_loss(policy, reference, triples, BETA, config.train.loss, TEMPERATURE)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), config.train.max_grad_norm or torch.inf)

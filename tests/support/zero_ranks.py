@@ -8,9 +8,8 @@ import torch
 from stages.core.run import Run
 from stages.train.checkpoint import load_state, save_policy, save_state
 from stages.train.ranks import Ranks
-from stages.train.trainer import Trainer
 from tests.support import tiny
-from tests.support.gradients import UNEVEN, assert_equals_plain_dpo, make_config, make_examples
+from tests.support.gradients import UNEVEN, assert_equals_plain_dpo, make_config, make_examples, make_trainer
 
 
 def masters(trainer):
@@ -21,7 +20,7 @@ def assert_resumes_exactly(folder, scratch, **train):
     """Steps far too small for bf16 add up in the masters, and a reloaded trainer carries on bit for bit."""
     config, ranks = make_config(folder, dtype="bfloat16", **train), Ranks()
     examples = make_examples(UNEVEN, tiny.make_model(seed=1))
-    first = Trainer(folder, config, ranks)
+    first = make_trainer(folder, config)
     start = masters(first)
     for _ in range(2):
         first.step(examples, 1e-7)
@@ -32,7 +31,7 @@ def assert_resumes_exactly(folder, scratch, **train):
     moved = max((after - before).abs().max() for after, before in zip(masters(first), start, strict=True))
     assert 1e-7 < moved < 4e-7
 
-    second = Trainer(policy, config, ranks)
+    second = make_trainer(policy, config)
     load_state(second, scratch, ["tensors-00000.safetensors"])
     for trainer in (first, second):
         trainer.step(examples, 1e-3)

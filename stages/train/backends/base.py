@@ -1,24 +1,24 @@
 """What the training loop asks of a backend. With several ranks, every method is collective."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from stages.core.config import Config, TrainConfig
-from stages.models.loading import load_causal_lm, resolve_dtype
-from stages.models.logprobs import Forward, LogprobModel
+from stages.core.config.train import TrainConfig
+from stages.models.network import Forward, Network
 from stages.models.packing import FILLER
 from stages.models.sampling import Distribution
 
 Slot = Literal["master", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Slot, ...] = ("exp_avg", "exp_avg_sq")
+# Called by the backend, because ZeRO-3 shards a model while it loads.
+Load = Callable[[], Network]
 
 
 class Backend(Protocol):
-    model: LogprobModel
+    model: Network
     forward: Forward
 
     def backward(self, loss: Tensor, learning_rate: float, is_last: bool) -> float | None:
@@ -29,19 +29,13 @@ class Backend(Protocol):
 
     def write(self, parameter: nn.Parameter, slot: Slot, value: Tensor) -> None: ...
 
+    def use_masters(self) -> None:
+        """Make the model compute with the masters that were written. Call it before writing the moments."""
+
     def set_steps_taken(self, steps: int) -> None:
         """Make the optimizer's state exist, with Adam's bias correction at this step."""
 
     def close(self) -> None: ...
-
-
-def load_model(folder: Path, config: Config, device: torch.device, *, trainable: bool) -> LogprobModel:
-    train = config.train
-    assert train is not None
-    lm = load_causal_lm(folder, resolve_dtype(train.dtype), config.trust_remote_code)
-    if trainable and train.gradient_checkpointing:
-        lm.gradient_checkpointing_enable({"use_reentrant": False})
-    return LogprobModel(lm, device, train.logit_chunk_tokens).train(trainable).requires_grad_(trainable)
 
 
 def make_adamw(parameters: Iterable[tuple[Tensor, bool]], config: TrainConfig) -> torch.optim.AdamW:
@@ -69,4 +63,4 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) ->
 
 def zero_loss(forward: Forward) -> Tensor:
     """A pass that adds nothing to the gradient, but takes part in all that the other ranks do."""
-    return forward([FILLER], Distribution())[0].sum() * 0.0
+    return forward([FILLER], Distribution(), details=True)[0].sum() * 0.0

@@ -1,14 +1,12 @@
 """One device, through Accelerate."""
 
-from pathlib import Path
-
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from stages.core.config import Config
-from stages.models.logprobs import Forward, by_response
-from stages.train.backends.base import MOMENTS, Slot, load_model, make_adamw, set_learning_rate
+from stages.core.config.train import TrainConfig
+from stages.models.network import Forward, by_response
+from stages.train.backends.base import MOMENTS, Load, Slot, make_adamw, set_learning_rate
 
 
 class SingleDevice:
@@ -17,22 +15,19 @@ class SingleDevice:
     So the trainer computes with exactly the weights that it exports, as the sampler and DeepSpeed do.
     """
 
-    def __init__(self, folder: Path, config: Config, device: torch.device) -> None:
-        assert config.train is not None
-        self.max_grad_norm = config.train.max_grad_norm or torch.inf
+    def __init__(self, load: Load, config: TrainConfig, device: torch.device) -> None:
+        self.max_grad_norm = config.max_grad_norm or torch.inf
         self.accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision="no")
-        self.model = load_model(folder, config, device, trainable=True).to(device)
+        self.model = load().to(device)
         self.forward: Forward = by_response(self.model)
         self.masters: dict[Tensor, Tensor] = {
             weight: weight if weight.dtype == torch.float32 else weight.detach().float().requires_grad_()
-            for weight in self.model.parameters()
+            for weight in self.model.trained_parameters().values()
         }
         self.rounded = {weight: master for weight, master in self.masters.items() if weight is not master}
         for weight in self.rounded:
             weight.register_post_accumulate_grad_hook(self._accumulate_in_fp32)
-        self.optimizer = make_adamw(
-            ((master, master.dim() > 1) for master in self.masters.values()), config.train
-        )
+        self.optimizer = make_adamw(((master, master.dim() > 1) for master in self.masters.values()), config)
 
     def backward(self, loss: Tensor, learning_rate: float, is_last: bool) -> float | None:
         self.accelerator.backward(loss)
@@ -42,10 +37,13 @@ class SingleDevice:
         set_learning_rate(self.optimizer, learning_rate)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        with torch.no_grad():
-            for weight, master in self.rounded.items():
-                weight.copy_(master)
+        self.use_masters()
         return float(norm)
+
+    @torch.no_grad()
+    def use_masters(self) -> None:
+        for weight, master in self.rounded.items():
+            weight.copy_(master)
 
     def read(self, parameter: nn.Parameter, slot: Slot) -> Tensor:
         master = self.masters[parameter]

@@ -1,6 +1,5 @@
 """DeepSpeed, ZeRO stages 0 to 3."""
 
-from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -9,10 +8,10 @@ from deepspeed import utils as fragments
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from stages.core.config import Config
+from stages.core.config.train import TrainConfig
 from stages.models.loading import resolve_dtype
-from stages.models.logprobs import Forward, LogprobModel, by_response
-from stages.train.backends.base import Slot, full_shape, load_model, make_adamw, set_learning_rate, zero_loss
+from stages.models.network import Forward, Network, by_response
+from stages.train.backends.base import Load, Slot, full_shape, make_adamw, set_learning_rate, zero_loss
 from stages.train.ranks import Ranks
 
 # On a CPU, DeepSpeed would spend a minute compiling an all-reduce that only its inference engine calls.
@@ -20,17 +19,18 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 class Zero:
-    def __init__(self, folder: Path, config: Config, ranks: Ranks) -> None:
-        assert config.train is not None
+    def __init__(self, load: Load, config: TrainConfig, ranks: Ranks) -> None:
         self.ranks = ranks
         settings = _settings(config, ranks)
-        self.model = _load(folder, config, ranks, settings, trainable=True)
-        weights = [(weight, len(full_shape(weight)) > 1) for weight in self.model.parameters()]
-        self.optimizer = make_adamw(weights, config.train)
+        self.model = _load(load, settings)
+        weights = [
+            (weight, len(full_shape(weight)) > 1) for weight in self.model.trained_parameters().values()
+        ]
+        self.optimizer = make_adamw(weights, config)
         listed = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         self.engine = deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=settings)[0]
-        self.forward: Forward = by_response(self.engine)
-        self.is_sharded = bool(config.train.deepspeed_stage)
+        self.forward: Forward = by_response(self.model, self.engine)
+        self.is_sharded = bool(config.deepspeed_stage)
         # Stage 0 shards nothing; in bf16 it puts fp32 copies in the optimizer, in the weights' places.
         held = [master for group in self.optimizer.param_groups for master in group["params"]]
         self.masters = {} if self.is_sharded else dict(zip(listed, held, strict=True))
@@ -73,9 +73,13 @@ class Zero:
         else:
             fragments.safe_set_full_optimizer_state(parameter, value, slot)
 
+    def use_masters(self) -> None:
+        # Every stage hands its masters to the model at the end of a step, and has no other public way to.
+        self.backward(zero_loss(self.forward), learning_rate=0.0, is_last=True)
+
     def set_steps_taken(self, steps: int) -> None:
         if not self.has_stepped:  # DeepSpeed lays out the state during its first step
-            self.backward(zero_loss(self.forward), learning_rate=0.0, is_last=True)
+            self.use_masters()
             # Stages 1 and 2 link it to the parameters after the first group's step, missing the others.
             if relink := getattr(self.engine.optimizer, "_relink_hp_params_optimizer_state", None):
                 relink()
@@ -87,29 +91,25 @@ class Zero:
         self.engine.destroy()
 
 
-def load_sharded_frozen(folder: Path, config: Config, ranks: Ranks) -> tuple[LogprobModel, Forward]:
+def load_sharded_frozen(load: Load, config: TrainConfig, ranks: Ranks) -> tuple[Network, Forward]:
     """A reference model under ZeRO-3, where a whole copy on each rank may not fit."""
     settings = _settings(config, ranks)
-    model = _load(folder, config, ranks, settings, trainable=False)
-    return model, by_response(deepspeed.initialize(model=model, config=settings)[0])
+    model = _load(load, settings)
+    return model, by_response(model, deepspeed.initialize(model=model, config=settings)[0])
 
 
-def _load(
-    folder: Path, config: Config, ranks: Ranks, settings: dict[str, Any], trainable: bool
-) -> LogprobModel:
+def _load(load: Load, settings: dict[str, Any]) -> Network:
     deepspeed.init_distributed(auto_mpi_discovery=False)
     # While this object lives, transformers shards a ZeRO-3 model as it loads it.
     sharding = HfDeepSpeedConfig(settings)
     try:
-        return load_model(folder, config, ranks.device, trainable=trainable)
+        return load()
     finally:
         del sharding
         unset_hf_deepspeed_config()
 
 
-def _settings(config: Config, ranks: Ranks) -> dict[str, Any]:
-    train = config.train
-    assert train is not None
+def _settings(train: TrainConfig, ranks: Ranks) -> dict[str, Any]:
     settings: dict[str, Any] = {
         # Nominal: the loop says where each step ends.
         "train_micro_batch_size_per_gpu": 1,

@@ -1,60 +1,98 @@
-"""Direct preference optimisation.
+"""Direct preference optimisation, with IPO, SimPO and CREAM's soft labels.
 
 For chosen w and rejected l, with L a response's summed log-prob:
-h = (L(w) - L_ref(w)) - (L(l) - L_ref(l)).
+h = (L(w) - L_ref(w)) - (L(l) - L_ref(l)), or in SimPO L(w) / |w| - L(l) / |l|.
 """
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stages.core.config import TrainConfig
-from stages.train.examples import Example, responses_of
+from stages.core.config.train import DpoConfig
+from stages.core.errors import StageError
+from stages.train.examples import Example, pairs_of, responses_of
+from stages.train.objectives.base import Figures, Measure, Objective
+from stages.train.objectives.kl import kl_figures
 
 
-def sigmoid_loss(margin: Tensor, beta: float) -> Tensor:
-    """-log σ(βh), summed over pairs."""
-    return -F.logsigmoid(beta * margin).sum()
+def sigmoid_loss(margin: Tensor, confidence: Tensor, beta: float) -> Tensor:
+    """-c·log σ(βh) - (1 - c)·log σ(-βh), summed over pairs. c = 1 is plain DPO."""
+    return -(confidence * F.logsigmoid(beta * margin) + (1 - confidence) * F.logsigmoid(-beta * margin)).sum()
 
 
-def ipo_loss(margin: Tensor, beta: float) -> Tensor:
-    """(h - 1/(2β))², summed over pairs, with no length normalisation."""
-    return (margin - 1 / (2 * beta)).square().sum()
+def ipo_loss(margin: Tensor, confidence: Tensor, beta: float) -> Tensor:
+    """c·(h - 1/(2β))² + (1 - c)·(h + 1/(2β))², summed over pairs, with no length normalisation."""
+    target = 1 / (2 * beta)
+    return (confidence * (margin - target).square() + (1 - confidence) * (margin + target).square()).sum()
 
 
-LOSSES = {"sigmoid": sigmoid_loss, "ipo": ipo_loss}
+LOSSES = {"sigmoid": sigmoid_loss, "ipo": ipo_loss, "simpo": sigmoid_loss}
 
 
-class Dpo:
-    def __init__(self, config: TrainConfig) -> None:
-        self.beta, self.loss_function = config.beta, LOSSES[config.loss]
+def confidences(consistencies: Sequence[float | None], method: str) -> list[float]:
+    """CREAM's label for each pair: 1, the mean consistency, or its own with the mean for a missing one."""
+    if method == "original":
+        return [1.0] * len(consistencies)
+    known = [value for value in consistencies if value is not None]
+    if not known:
+        raise StageError(
+            f"train.consistency_method is {method}, but no pair has a consistency. "
+            "It comes from an implicit scorer, or from a pair file's `consistency` column."
+        )
+    mean = fmean(known)
+    return [mean if value is None or method == "consistency_avg" else value for value in consistencies]
+
+
+class Dpo(Objective):
+    ACCURACY = "rewards/accuracies"
+
+    def __init__(self, config: DpoConfig) -> None:
+        self.config = config
+
+    def begin(self, examples: Sequence[Example], measure: Measure) -> Figures:
+        pairs, smoothing = pairs_of(examples), self.config.label_smoothing
+        labels = confidences([pair.consistency for pair in pairs], self.config.consistency_method)
+        for pair, label in zip(pairs, labels, strict=True):
+            pair.confidence = label * (1 - smoothing) + (1 - label) * smoothing
+        known = [pair.consistency for pair in pairs if pair.consistency is not None]
+        return {"dpo_consistency": torch.tensor(known)} if known else {}
 
     def count(self, examples: Sequence[Example]) -> int:
-        """What a whole step's sums are divided by."""
-        return sum(len(example.pairs) for example in examples)
+        return len(pairs_of(examples))
 
-    def sums(self, examples: Sequence[Example], logprobs: Sequence[Tensor]) -> dict[str, Tensor]:
-        """`loss` and the logged figures, each summed over pairs. `logprobs` has one tensor per response."""
-        policy, ratios = {}, {}
-        for response, tokens in zip(responses_of(examples), logprobs, strict=True):
-            policy[response.sample_id] = tokens.sum()
-            # Subtracting before summing keeps the precision that two long sums would lose.
-            ratios[response.sample_id] = (tokens - tokens.new_tensor(response.reference_logprobs)).sum()
-        pairs = [pair for example in examples for pair in example.pairs]
+    def loss(self, examples: Sequence[Example], outputs: Sequence[Tensor]) -> tuple[Tensor, Figures]:
+        config, pairs = self.config, pairs_of(examples)
+        own = {one.sample_id: tokens for one, tokens in zip(responses_of(examples), outputs, strict=True)}
+        # Chosen and rejected take turns. A response in several pairs is there once for each.
+        responses = [response for pair in pairs for response in (pair.chosen, pair.rejected)]
+        logprobs = [own[response.sample_id] for response in responses]
+        sums = torch.stack([tokens.sum() for tokens in logprobs])
+        means = sums / sums.new_tensor([len(tokens) for tokens in logprobs])
+        if config.loss == "simpo":
+            rewards = means
+        else:  # subtracting before summing keeps the precision that two long sums would lose
+            both = zip(responses, logprobs, strict=True)
+            rewards = torch.stack(
+                [(tokens - tokens.new_tensor(one.reference_logprobs)).sum() for one, tokens in both]
+            )
+        margin = rewards[0::2] - rewards[1::2]
+        confidence = margin.new_tensor([pair.confidence for pair in pairs])
+        loss = LOSSES[config.loss](margin - config.simpo_margin / config.beta, confidence, config.beta)
 
-        def sides(values: dict[str, Tensor]) -> tuple[Tensor, ...]:
-            return tuple(torch.stack([values[pair[side].sample_id] for pair in pairs]) for side in (0, 1))
-
-        (chosen, rejected), (chosen_logprobs, rejected_logprobs) = sides(ratios), sides(policy)
-        margin = chosen - rejected
-        return {
-            "loss": self.loss_function(margin, self.beta),
-            "rewards/chosen": self.beta * chosen.sum(),
-            "rewards/rejected": self.beta * rejected.sum(),
-            "rewards/margins": self.beta * margin.sum(),
-            "rewards/accuracies": (margin > 0).sum(),
-            "logps/chosen": chosen_logprobs.sum(),
-            "logps/rejected": rejected_logprobs.sum(),
+        figures = kl_figures(responses, logprobs, config.beta) | {
+            "rewards/chosen": config.beta * rewards[0::2],
+            "rewards/rejected": config.beta * rewards[1::2],
+            "rewards/margins": config.beta * margin,
+            "rewards/accuracies": margin > 0,
+            "logps/chosen": sums[0::2],
+            "logps/rejected": sums[1::2],
         }
+        if (scores := figures.get("objective/scores")) is not None:
+            figures["objective/scores_margin"] = scores[0::2] - scores[1::2]
+        if config.nll_weight:
+            figures["nll_loss"] = -means[0::2]
+            loss = loss + config.nll_weight * figures["nll_loss"].sum()
+        return loss, figures

@@ -1,0 +1,93 @@
+"""What each kind of algorithm learns from, given the scored samples of one prompt."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from stages.build.pairing import Candidate, pair_up
+from stages.core.advantages import centred, is_flat, leave_one_out, standardised
+from stages.core.config import BuildConfig, Config
+from stages.core.config.train import Material
+from stages.core.tables import Row
+
+
+@dataclass
+class Built:
+    rows: list[Row]
+    dropped: dict[str, str] = field(default_factory=dict)  # sample id -> reason
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+def build_pairs(group: Sequence[Candidate], build: BuildConfig, config: Config) -> Built:
+    pairs, unpaired = pair_up(group, build, config.seed)
+    agreement = None
+    if pairs and (rewards := [one.implicit for one in group if one.implicit]):
+        from stages.build.consistency import consistency  # scipy takes a second to import
+
+        agreement = consistency([now for now, _ in rewards], [then for _, then in rewards], build.consistency)
+    rows = [
+        {
+            "chosen_id": chosen.sample_id,
+            "rejected_id": rejected.sample_id,
+            "margin": chosen.score - rejected.score,
+            "chosen_reward": chosen.score,
+            "rejected_reward": rejected.score,
+            "consistency": agreement,
+        }
+        for chosen, rejected in pairs
+    ]
+    return Built(rows, unpaired)
+
+
+def build_winners(group: Sequence[Candidate], build: BuildConfig, config: Config) -> Built:
+    """The best sample, if it beats another. With K = 1 there is none to beat."""
+    if config.generate and config.generate.samples_per_prompt == 1:
+        return _finished_samples(group)
+    pairs, unpaired = pair_up(group, build.model_copy(update={"pairing": "best_worst"}), config.seed)
+    losers = {rejected.sample_id: "not_selected" for _, rejected in pairs}
+    return Built([_selected(chosen) for chosen, _ in pairs], unpaired | losers)
+
+
+def build_advantages(group: Sequence[Candidate], build: BuildConfig, config: Config) -> Built:
+    assert config.train is not None
+    rewards = [one.score for one in group]
+    counts: Counter[str] = Counter()
+    if is_flat(rewards):
+        kind = "no_partner" if len(group) == 1 else "all_right" if rewards[0] > 0 else "all_wrong"
+        counts[kind] = 1
+        if build.flat_groups == "drop":
+            return Built([], dict.fromkeys((one.sample_id for one in group), kind), counts)
+    grpo = standardised if build.scale_advantages else centred
+    advantages = (leave_one_out if config.train.algorithm == "rloo" else grpo)(rewards)
+    rows = [_selected(one) | {"advantage": value} for one, value in zip(group, advantages, strict=True)]
+    return Built(rows, counts=counts + _outranking(group))
+
+
+def build_samples(group: Sequence[Candidate], build: BuildConfig, config: Config) -> Built:
+    assert config.train is not None
+    if config.train.algorithm == "sft":
+        return _finished_samples(group)
+    return Built([_selected(one) for one in group], counts=_outranking(group))
+
+
+def _finished_samples(group: Sequence[Candidate]) -> Built:
+    """A response with a fixed score was marked as bad, so it is never imitated."""
+    dropped = {one.sample_id: "penalised" for one in group if one.is_penalised}
+    return Built([_selected(one) for one in group if not one.is_penalised], dropped)
+
+
+def _outranking(group: Sequence[Candidate]) -> Counter[str]:
+    real = [one.score for one in group if not one.is_penalised]
+    return Counter("penalty_outranks" for one in group if one.is_penalised and real and one.score > min(real))
+
+
+def _selected(candidate: Candidate) -> Row:
+    return {"sample_id": candidate.sample_id, "reward": candidate.score}
+
+
+BUILDERS: dict[Material, Callable[[Sequence[Candidate], BuildConfig, Config], Built]] = {
+    "pairs": build_pairs,
+    "winners": build_winners,
+    "advantages": build_advantages,
+    "samples": build_samples,
+}

@@ -1,0 +1,90 @@
+"""The kinds of value that settings hold, and what all sections share."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+
+def _config_folder(info: ValidationInfo) -> Path | None:
+    """None for a config read back from a run directory, whose paths are resolved already."""
+    return info.context["folder"] if info.context else None
+
+
+def _resolve_path(value: str, info: ValidationInfo) -> str:
+    if not value.strip():
+        raise ValueError("must not be empty")
+    if re.search(r"://[^/]*:[^/]*@", value):
+        raise ValueError("a URL must not hold a password, as the run records it; use the environment")
+    folder = _config_folder(info)
+    if folder is None or "://" in value:
+        return value
+    return str(folder / Path(value).expanduser())
+
+
+def without_policy(source: str) -> str:
+    """`RUN@3` and `RUN@best` name one policy of a run directory."""
+    return re.sub(r"@(\d+|best)$", "", source)
+
+
+def _resolve_model(value: str, info: ValidationInfo) -> str:
+    """A folder wins over a hub name, and so does anything that is written like a path."""
+    resolved, folder = _resolve_path(value, info), _config_folder(info)
+    could_be_on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", value)
+    return value if folder and could_be_on_hub and not Path(without_policy(resolved)).exists() else resolved
+
+
+def _resolve_template(value: str, info: ValidationInfo) -> str:
+    return value if value in ("auto", "none") else _resolve_path(value, info)
+
+
+def _resolve_interpreter(value: str, info: ValidationInfo) -> str:
+    return _resolve_path(value, info) if "/" in value else value
+
+
+def _resolve_function(value: str, info: ValidationInfo) -> str:
+    source, _, name = value.rpartition(":")
+    if not source.endswith(".py") or not name.isidentifier():
+        raise ValueError('must be a Python file and a function in it, as in "rewards.py:brevity"')
+    return f"{_resolve_path(source, info)}:{name}"
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _check_rule(value: Any) -> Any:
+    if value in ("keep", "drop") or type(value) in (int, float):
+        return value
+    raise ValueError(f"must be keep, drop or a number, not {value!r}")
+
+
+def _check_name(value: str) -> str:
+    if not value or "/" in value or not value.isprintable():
+        raise ValueError("must be printable text without a slash")
+    return value
+
+
+PathOrUrl = Annotated[str, AfterValidator(_resolve_path)]
+ModelName = Annotated[str, AfterValidator(_resolve_model)]
+ChatTemplate = Annotated[str, AfterValidator(_resolve_template)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Dtype = Literal["auto", "float32", "bfloat16"]
+Bits = Literal[4, 8]
+Function = Annotated[str, AfterValidator(_resolve_function)]
+ScorerName = Annotated[str, AfterValidator(_check_name)]
+ResponseRule = Annotated[Literal["keep", "drop"] | float, BeforeValidator(_check_rule)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    # Settings that say where or how fast a stage runs, or when it gives up, and never what it makes.
+    UNKEYED: ClassVar[frozenset[str]] = frozenset()
+
+
+class StageSection(Section):
+    UNKEYED = frozenset({"python"})
+
+    python: Annotated[str, AfterValidator(_resolve_interpreter)] | None = None

@@ -1,0 +1,252 @@
+"""The whole config, its smaller sections, and the rules that span sections."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from stages.core.config.fields import (
+    ChatTemplate,
+    Dtype,
+    ModelName,
+    PathOrUrl,
+    Section,
+    Share,
+    StageSection,
+    listed,
+)
+from stages.core.config.score import ImplicitScorerConfig, ScoreConfig
+from stages.core.config.train import AlgorithmConfig, DpoConfig, Material, PolicyGradientConfig
+
+# What the rows of the data hold.
+Shape = Literal["prompts", "completions", "pairs", "demonstrations"]
+
+
+class DataConfig(Section):
+    train: PathOrUrl
+    eval: PathOrUrl | None = None
+    eval_share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    prompts_per_iteration: PositiveInt | None = None
+    chat_template: ChatTemplate = "auto"
+    max_prompt_tokens: PositiveInt | None = None
+
+    @property
+    def has_held_out(self) -> bool:
+        return bool(self.eval or self.eval_share)
+
+    def source(self, held_out: bool) -> str:
+        return self.eval if held_out and self.eval else self.train
+
+
+class GenerateConfig(StageSection):
+    UNKEYED = StageSection.UNKEYED | {"batch_size", "gpu_memory_utilization"}
+
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    samples_per_prompt: PositiveInt = 4
+    max_new_tokens: PositiveInt = 256
+    temperature: NonNegativeFloat = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: NonNegativeInt = 0
+    min_p: Share = 0.0
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] = []
+    include_stop_string: bool = False
+    stop_token_ids: Annotated[list[NonNegativeInt], BeforeValidator(listed)] = []
+    dtype: Dtype = "auto"
+    shard_size: PositiveInt = 256
+    batch_size: PositiveInt = 64
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.3
+
+
+class BuildConfig(StageSection):
+    pairing: Literal["best_worst", "best_random", "all_pairs"] = "best_worst"
+    min_margin: NonNegativeFloat = 0.0
+    length_penalty: float = 0.0
+    history: Literal["current", "all"] = "current"
+    consistency: Literal["kendall", "spearman", "toporder"] = "kendall"
+    scale_advantages: bool = True
+    flat_groups: Literal["keep", "drop"] = "keep"
+
+
+class EvaluateConfig(Section):
+    samples_per_prompt: PositiveInt = 1
+    temperature: NonNegativeFloat | None = None
+    every: PositiveInt = 1
+    kl: bool = True
+
+
+class ChecksConfig(Section):
+    max_logprob_gap: PositiveFloat | None = None
+
+
+class LauncherConfig(Section):
+    kind: Literal["local"] = "local"
+
+
+class Config(Section):
+    run_dir: PathOrUrl
+    model: ModelName
+    trust_remote_code: bool = False
+    seed: int = 0
+    iterations: PositiveInt = 1
+    staleness: NonNegativeInt = 0
+    data: DataConfig
+    generate: GenerateConfig | None = None
+    score: ScoreConfig | None = None
+    build: BuildConfig | None = None
+    train: Annotated[AlgorithmConfig, Field(discriminator="algorithm")] | None = None
+    evaluate: EvaluateConfig = EvaluateConfig()
+    checks: ChecksConfig = ChecksConfig()
+    launcher: LauncherConfig = LauncherConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(values.get("train"), dict):
+            return values
+        train, score = {"algorithm": "dpo", **values["train"]}, values.get("score")
+        if train["algorithm"] == "dpo" and _names_implicit_scorer(score):
+            train.setdefault(
+                "reference", "previous"
+            )  # CREAM ranks against one model and learns against another
+        needs_build = score is not None and values.get("build") is None
+        return {**values, "train": train, **({"build": {}} if needs_build else {})}
+
+    @property
+    def sampling(self) -> GenerateConfig:
+        """The `generate` section, or its defaults in a run that samples nothing."""
+        return self.generate or GenerateConfig()
+
+    @property
+    def implicit_scorer(self) -> ImplicitScorerConfig | None:
+        return self.score.implicit if self.score else None
+
+    @property
+    def material(self) -> Material:
+        return self.train.MATERIAL if self.train else "pairs"
+
+    @property
+    def shape(self) -> Shape:
+        if self.generate:
+            return "prompts"
+        if self.score:
+            return "completions"
+        return "pairs" if self.material == "pairs" else "demonstrations"
+
+    @property
+    def trains_reward_model(self) -> bool:
+        return self.train is not None and self.train.algorithm == "reward_model"
+
+    @property
+    def trains_policy(self) -> bool:
+        return self.train is not None and not self.trains_reward_model
+
+    @property
+    def evaluates_by_loss(self) -> bool:
+        """Whether each checkpoint is measured on fixed held-out examples, and not on its own samples."""
+        return self.train is not None and (self.generate is None or self.trains_reward_model)
+
+    @property
+    def logprob_temperature(self) -> float:
+        if isinstance(self.train, DpoConfig) and self.train.logprob_temperature:
+            return self.train.logprob_temperature
+        is_sft = self.train is not None and self.train.algorithm == "sft"
+        return 1.0 if self.implicit_scorer or is_sft else self.sampling.temperature
+
+    def sampling_for(self, held_out: bool) -> GenerateConfig:
+        if not held_out:
+            return self.sampling
+        changes = self.evaluate.model_dump(include={"samples_per_prompt", "temperature"}, exclude_none=True)
+        if self.trains_reward_model and changes["samples_per_prompt"] == 1:  # held-out pairs need more
+            del changes["samples_per_prompt"]
+        return self.sampling.model_copy(update=changes)
+
+    def interpreter(self, stage: str) -> str | None:
+        section = getattr(self, self.section_of(stage))
+        return section.python if isinstance(section, StageSection) else None
+
+    def section_of(self, stage: str) -> str:
+        """`prepare` holds the policy's tokenizer, so it runs with the libraries of a stage that does too."""
+        if stage == "prepare":
+            return "generate" if self.generate else "train"
+        return stage
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        self._check_sections()
+        if self.generate:
+            self._check_sampling(self.generate)
+        if self.implicit_scorer:
+            self._check_self_rewarding()
+        self._check_training()
+        return self
+
+    def _check_sections(self) -> None:
+        if not (self.generate or self.score or self.train):
+            raise ValueError("there is nothing to do: add a generate, score or train section")
+        if self.data.eval and self.data.eval_share:
+            raise ValueError("data.eval_share: give it or data.eval, not both")
+        if self.evaluate != EvaluateConfig() and not self.data.has_held_out:
+            raise ValueError("evaluate: there is nothing to evaluate on; set data.eval or data.eval_share")
+        if not self.score and (self.build or (self.generate and self.train)):
+            raise ValueError("score: is required, because what is trained on is built from scores")
+        if self.generate:
+            return
+        if self.staleness:
+            raise ValueError("staleness: is about sampling, and this config has no generate section")
+        if isinstance(self.train, PolicyGradientConfig):
+            raise ValueError(
+                f"generate: is required, because {self.train.algorithm} learns from its own samples"
+            )
+        if self.material == "winners" and not self.score:
+            raise ValueError("score: is required, because best_of_k picks by score; see train.algorithm=sft")
+
+    def _check_sampling(self, generate: GenerateConfig) -> None:
+        for key, value in (("generate", generate.temperature), ("evaluate", self.evaluate.temperature)):
+            if value and value < 0.01:  # vLLM would raise it to 0.01 behind the trainer's back
+                raise ValueError(f"{key}.temperature: must be 0 (greedy) or at least 0.01")
+        compares = self.build is not None and self.material in ("pairs", "advantages")
+        if compares and generate.samples_per_prompt < 2:
+            what = "a pair" if self.material == "pairs" else "a group's baseline"
+            raise ValueError(f"generate.samples_per_prompt: {what} needs at least 2 samples")
+        explores = compares or isinstance(self.train, PolicyGradientConfig)
+        if explores and (generate.temperature == 0 or generate.top_k == 1):
+            key = "top_k" if generate.temperature else "temperature"
+            raise ValueError(f"generate.{key}: greedy samples are all the same, so they teach nothing")
+
+    def _check_self_rewarding(self) -> None:
+        if not self.generate or (self.train and not isinstance(self.train, DpoConfig)):
+            raise ValueError("score.scorers: an implicit scorer needs generate, and train.algorithm dpo")
+        if self.staleness:
+            raise ValueError(
+                "staleness: must be 0 with an implicit scorer, which ranks a policy's own samples"
+            )
+
+    def _check_training(self) -> None:
+        train = self.train
+        if train is None:
+            return
+        if isinstance(train, PolicyGradientConfig) and self.build and self.build.history == "all":
+            raise ValueError(f"build.history: {train.algorithm} cannot reuse old samples; see staleness")
+        is_softened = isinstance(train, DpoConfig) and train.consistency_method != "original"
+        if is_softened and self.score and not self.implicit_scorer:
+            raise ValueError("train.consistency_method: needs a scorer of kind implicit")
+        decays_once = train.schedule != "constant" and train.state == "carry"
+        if decays_once and self.iterations > train.schedule_iterations:
+            raise ValueError(
+                f"train.schedule_iterations: the {train.schedule} schedule ends after "
+                f"{train.schedule_iterations} of the {self.iterations} iterations; raise it, "
+                "or use train.schedule=constant"
+            )
+
+
+def _names_implicit_scorer(score: Any) -> bool:
+    scorers = score.get("scorers") if isinstance(score, dict) else None
+    listed_scorers = scorers if isinstance(scorers, list) else []
+    return any(isinstance(scorer, dict) and scorer.get("kind") == "implicit" for scorer in listed_scorers)

@@ -1,0 +1,185 @@
+"""The `train` section: what all algorithms share, then one class each."""
+
+from typing import Annotated, ClassVar, Literal, Self, get_args
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from stages.core.config.fields import Bits, Dtype, ModelName, Section, Share, StageSection, listed
+
+# What `build` makes of the scores for an algorithm to learn from.
+Material = Literal["pairs", "winners", "advantages", "samples"]
+Reference = Literal["initial", "previous"]
+
+
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=1, le=512)] = 16
+    alpha: PositiveFloat = 32.0
+    target_modules: Annotated[list[str], BeforeValidator(listed), Field(min_length=1)] = ["all-linear"]
+    load_in_bits: Bits | None = None
+
+
+class TrainConfig(StageSection):
+    UNKEYED = StageSection.UNKEYED | {
+        "empty_iteration",
+        "processes",
+        "zero_stage",
+        "gradient_checkpointing",
+        "packing",
+        "flex_attention",
+        "micro_batch_tokens",
+        "logit_chunk_tokens",
+    }
+
+    MATERIAL: ClassVar[Material]
+
+    algorithm: str
+    lora: LoraConfig | None = None
+    batch_size: PositiveInt = 8
+    epochs: PositiveInt = 1
+    max_length: PositiveInt | None = None
+    learning_rate: NonNegativeFloat = 1e-6
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule_iterations: PositiveInt = 1
+    warmup_steps: NonNegativeInt = 0
+    weight_decay: NonNegativeFloat = 0.0
+    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    adam_epsilon: PositiveFloat = 1e-8
+    max_grad_norm: NonNegativeFloat = 1.0
+    state: Literal["carry", "reset"] = "carry"
+    empty_iteration: Literal["stop", "skip"] = "stop"
+    dtype: Dtype = "auto"
+    processes: PositiveInt = 1
+    zero_stage: Annotated[int, Field(ge=0, le=3)] | None = None
+    gradient_checkpointing: bool = False
+    packing: bool = True
+    flex_attention: bool = True
+    micro_batch_tokens: PositiveInt | None = None
+    logit_chunk_tokens: PositiveInt = 512
+
+    @property
+    def deepspeed_stage(self) -> int | None:
+        """The ZeRO stage in use, or None when training runs without DeepSpeed."""
+        return 2 if self.zero_stage is None and self.processes > 1 else self.zero_stage
+
+    @property
+    def loss_reference(self) -> Reference | None:
+        """Whose log-probs the objective reads, if any."""
+        return None
+
+    @property
+    def bits(self) -> Bits | None:
+        return self.lora.load_in_bits if self.lora else None
+
+    @model_validator(mode="after")
+    def _check_quantised(self) -> Self:
+        if self.bits and self.deepspeed_stage == 3:
+            raise ValueError("ZeRO-3 cannot shard the weights of lora.load_in_bits; use zero_stage 2")
+        return self
+
+
+class ReferencedConfig(TrainConfig):
+    reference: Reference = "initial"
+
+    @property
+    def loss_reference(self) -> Reference | None:
+        return self.reference
+
+
+class DpoConfig(ReferencedConfig):
+    MATERIAL = "pairs"
+
+    algorithm: Literal["dpo"] = "dpo"
+    loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
+    beta: PositiveFloat = 0.1
+    simpo_margin: NonNegativeFloat = 0.0
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    nll_weight: NonNegativeFloat = 0.0
+    consistency_method: Literal["original", "consistency_avg", "consistency_dyn"] = "original"
+    logprob_temperature: PositiveFloat | None = None
+
+    @property
+    def loss_reference(self) -> Reference | None:
+        return None if self.loss == "simpo" else self.reference
+
+    @model_validator(mode="after")
+    def _check_margin(self) -> Self:
+        if self.simpo_margin and self.loss != "simpo":
+            raise ValueError("simpo_margin does nothing unless train.loss is simpo")
+        return self
+
+
+class PolicyGradientConfig(ReferencedConfig):
+    MATERIAL: ClassVar[Material] = "advantages"
+
+    kl_coef: NonNegativeFloat = 0.05
+    clip_range: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+
+    @property
+    def loss_reference(self) -> Reference | None:
+        return self.reference if self.kl_coef else None
+
+
+class PpoConfig(PolicyGradientConfig):
+    MATERIAL = "samples"
+
+    algorithm: Literal["ppo"]
+    kl_coef: NonNegativeFloat = 0.2
+    kl_control: Literal["adaptive", "fixed"] = "adaptive"
+    kl_target: PositiveFloat = 6.0
+    kl_horizon: PositiveInt = 10_000
+    kl_penalty: Literal["kl", "abs", "mse"] = "kl"
+    gamma: Share = 1.0
+    gae_lambda: Share = 0.95
+    whiten_advantages: bool = True
+    value_coef: PositiveFloat = 0.1
+    value_clip_range: PositiveFloat = 0.2
+    critic: ModelName | None = None
+
+
+class RlooConfig(PolicyGradientConfig):
+    algorithm: Literal["rloo"]
+
+
+class GrpoConfig(PolicyGradientConfig):
+    algorithm: Literal["grpo"]
+    kl_coef: NonNegativeFloat = 0.04
+    kl_bias_correction: bool = True
+    clip_range_high: PositiveFloat | None = None
+    average_over: Literal["tokens", "sequences"] = "tokens"
+
+
+class BestOfKConfig(ReferencedConfig):
+    MATERIAL = "winners"
+
+    algorithm: Literal["best_of_k"]
+
+
+class SftConfig(TrainConfig):
+    MATERIAL = "samples"
+
+    algorithm: Literal["sft"]
+
+
+class RewardModelTrainConfig(TrainConfig):
+    MATERIAL = "pairs"
+
+    algorithm: Literal["reward_model"]
+
+
+AlgorithmConfig = (
+    DpoConfig | PpoConfig | RlooConfig | GrpoConfig | BestOfKConfig | SftConfig | RewardModelTrainConfig
+)
+ALGORITHMS: dict[str, type[TrainConfig]] = {
+    get_args(section.model_fields["algorithm"].annotation)[0]: section
+    for section in get_args(AlgorithmConfig)
+}

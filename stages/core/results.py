@@ -1,0 +1,48 @@
+"""Finding a run's policies, for export and for another run that names this one as a model."""
+
+from typing import Any
+
+from stages.core.config.fields import without_policy
+from stages.core.errors import InputError
+from stages.core.location import Location
+from stages.core.plan import Plan
+from stages.core.run import Run
+from stages.core.sources import Pin
+
+
+def evaluations(plan: Plan) -> list[dict[str, Any]]:
+    return [
+        plan.done[name].summary for name in plan.steps if name.startswith("evaluate/") and name in plan.done
+    ]
+
+
+def policy_version(plan: Plan, policy: str) -> int:
+    """`policy` is a number, or `best`: the highest held-out reward, or else the lowest held-out loss."""
+    if policy.isdecimal():
+        return int(policy)
+    if policy != "best":
+        raise InputError(f"--policy takes a number or `best`, not {policy!r}.")
+    figure, sign = ("loss", -1) if plan.run.config.evaluates_by_loss else ("reward_mean", 1)
+    scored = [figures for figures in evaluations(plan) if figures.get(figure) is not None]
+    if not scored:
+        raise InputError("The best policy is found by held-out rewards or losses, and this run has none.")
+    return int(max(scored, key=lambda figures: sign * figures[figure])["policy"])
+
+
+def policy_of_run(source: str) -> tuple[Location, tuple[str, Pin] | None]:
+    """The folder that `RUN`, `RUN@N` or `RUN@best` stands for, and its base if it is an adapter."""
+    run_dir = without_policy(source)
+    plan = Plan(run := Run.open(run_dir))
+    config = run.config
+    if config.train is None:
+        raise InputError(f"{run_dir} trains no model")
+    version = policy_version(plan, source[len(run_dir) + 1 :]) if source != run_dir else config.iterations
+    if version == 0:
+        raise InputError(f"{source} is the model that the run started from; name that: {config.model}")
+    if version > config.iterations:
+        raise InputError(f"{run_dir} has no policy {version}; its last is {config.iterations}")
+    # Never an earlier one in its place: the name would change its meaning as that run goes on.
+    if (trained := plan.done.get(f"train/{version - 1}")) is None:
+        raise InputError(f"{run_dir} has not made policy {version} yet. Finish it, or name one as RUN@N")
+    base = (config.model, run.pins[config.model]) if config.train.lora else None
+    return run.store.root / trained.prefix / "policy", base

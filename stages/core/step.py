@@ -1,0 +1,49 @@
+"""One step of a run: what it needs, and the settings that go into its key."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from stages.core.config.fields import Section
+
+STAGES = ("prepare", "generate", "score", "build", "train", "evaluate")
+
+Kind = Literal[
+    "prepare", "slice", "generate", "scorer", "score", "build", "reference", "train", "validate", "evaluate"
+]
+_STAGE_OF = {"slice": "prepare", "scorer": "score", "reference": "train", "validate": "train"}
+
+
+class Need(BaseModel):
+    step: str
+    part: str = ""  # only the files under this prefix matter
+    lineage: bool = False  # the input's own key matters too
+
+
+class Step(BaseModel):
+    kind: Kind
+    name: str
+    shelf: str  # the store's folder for this step's artifacts
+    iteration: int | None = None  # set on the steps of the training loop
+    policy: int | None = None  # set on the steps that evaluate a policy
+    held_out: bool = False
+    needs: dict[str, Need] = {}
+    settings: dict[str, Any] = {}  # in full, for the manifest
+    keyed: dict[str, Any] = {}  # those that go into the key
+
+    @property
+    def stage(self) -> str:
+        return _STAGE_OF.get(self.kind, self.kind)
+
+
+def step_settings(section: Section | None, omit: tuple[str, ...] = (), **more: Any) -> dict[str, Any]:
+    """A step's `settings` and `keyed`.
+
+    Defaults and None stay out of the key, so a release that adds a setting leaves old keys as they are.
+    """
+    settings, keyed = {}, {}
+    if section is not None:
+        settings = section.model_dump(exclude=set(omit))
+        keyed = section.model_dump(exclude={*omit, *section.UNKEYED}, exclude_defaults=True)
+    given = {name: value for name, value in more.items() if value is not None}
+    return {"settings": settings | more, "keyed": keyed | given}

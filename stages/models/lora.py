@@ -1,0 +1,126 @@
+"""LoRA through peft: adding an adapter, switching it off, saving it and loading it."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from stages.core.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from stages.core.config.train import LoraConfig
+from stages.core.errors import InputError
+from stages.models.loading import is_head
+
+# peft is imported where it is used, because that takes a second and most runs have no adapter.
+
+
+def add_adapter(model: Any, config: LoraConfig, *, is_classifier: bool = False) -> None:
+    """Freeze the model and give it an adapter that changes nothing yet. A classifier's head trains too."""
+    import peft
+
+    dtype = model.get_input_embeddings().weight.dtype
+    targets = _targets(model, config.target_modules)
+    heads = [name for name, _ in model.named_modules() if is_classifier and _is_whole_head(name)]
+    settings = peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha,
+        target_modules=targets,
+        fan_in_fan_out=isinstance(model.get_submodule(targets[0]), Conv1D),
+    )
+    peft.inject_adapter_in_model(settings, model)
+    for name in heads:
+        model.get_submodule(name).requires_grad_(True)
+    for weight in model.parameters():
+        if weight.requires_grad and weight.dtype != dtype:  # beside quantised layers
+            weight.data = weight.data.to(dtype)
+    model.adapter_description = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if is_classifier else "CAUSAL_LM",
+        "base_model_name_or_path": None,  # a path would make the digest depend on the machine
+        "r": config.rank,
+        "lora_alpha": config.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "fan_in_fan_out": settings.fan_in_fan_out,
+        "target_modules": sorted(settings.target_modules),
+        "modules_to_save": heads or None,
+    }
+
+
+def _is_whole_head(name: str) -> bool:
+    return is_head(name) and not is_head(name.rpartition(".")[0])
+
+
+def _targets(model: Any, wanted: list[str]) -> list[str]:
+    """The body's linear layers alone: chunked logits read the output layer's weights, not its adapter."""
+    body = set(model.base_model.modules())
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if module in body and isinstance(module, nn.Linear | Conv1D) and not is_head(name)
+    ]
+    found: set[str] = set()
+    for pattern in wanted:
+        matches = {name for name in layers if pattern == "all-linear" or f".{name}".endswith(f".{pattern}")}
+        if not matches:
+            choices = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            raise InputError(
+                f"train.lora.target_modules: {pattern!r} matches no linear layer in the model's body. "
+                f"It has: {choices}."
+            )
+        found |= matches
+    return sorted(found)
+
+
+@contextlib.contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    for layer in layers:
+        layer.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
+
+
+def save_adapter(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
+    """In peft's format, from whole tensors: its own writer would find them empty under ZeRO-3."""
+    folder.mkdir(exist_ok=True)
+    named = {f"base_model.model.{name.replace('.default.', '.')}": value for name, value in weights.items()}
+    save_file(named, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(model.adapter_description, indent=2))
+
+
+def attach_adapter(model: Any, folder: Path) -> Any:
+    """Change `model` in place. The result's `unload()` undoes that."""
+    import peft
+
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise InputError(f"{folder} has no {ADAPTER_WEIGHTS}, and Baton loads no other kind of weights.")
+    try:
+        adapted = peft.PeftModel.from_pretrained(model, str(folder), autocast_adapter_dtype=False)
+    except (ValueError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise InputError(
+            f"The adapter {folder} does not fit its base model: {error!s:.300}".replace("\n", " ")
+        ) from None
+    # peft only warns about tensors that it has no place for.
+    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+        stored = set(file.keys())
+    expected = set(peft.get_peft_model_state_dict(adapted, save_embedding_layers=False))
+    if misfits := (expected - stored) | {name for name in stored - expected if ".base_layer." not in name}:
+        raise InputError(
+            f"The adapter {folder} does not fit its base model: {min(misfits)} and {len(misfits) - 1} "
+            "more tensors are in only one of them."
+        )
+    return adapted

@@ -1,0 +1,48 @@
+"""`python -m stages.models.merge BASE ADAPTER TARGET`: an adapter and its base as one plain model."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+from transformers import GenerationConfig
+
+from stages.core.adapters import ADAPTER_CONFIG, copy_descriptions
+from stages.core.errors import InputError
+from stages.core.processes import end_with_parent
+from stages.models.description import save_original_config
+from stages.models.loading import load_causal_lm, load_with_reward_head
+from stages.models.lora import attach_adapter
+
+
+def write_merged(base: Path, adapter: Path, target: Path, trust_remote_code: bool) -> None:
+    """In fp32, because bf16 would round a small update away."""
+    is_reward_model = json.loads((adapter / ADAPTER_CONFIG).read_bytes()).get("task_type") == "SEQ_CLS"
+    if is_reward_model:
+        model, _ = load_with_reward_head(base, torch.float32, trust_remote_code)
+    else:
+        model = load_causal_lm(base, torch.float32, trust_remote_code)
+        model.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
+    merged = attach_adapter(model, adapter).merge_and_unload(safe_merge=True)
+    merged.save_pretrained(target)
+    copy_descriptions(base, adapter, target)
+    save_original_config(base, merged, target, trust_remote_code, is_reward_model)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("base", "adapter", "target"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--trust-remote-code", action="store_true")
+    arguments = parser.parse_args()
+    end_with_parent()
+    try:
+        write_merged(**vars(arguments))
+    except InputError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_code)
+
+
+if __name__ == "__main__":
+    main()

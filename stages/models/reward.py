@@ -1,0 +1,76 @@
+"""Reward models: the text that one reads, and its score. Training and scoring share both."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stages.models.description import context_length
+from stages.models.network import Network
+from stages.models.packing import Group, lay_out
+from stages.models.sampling import Distribution
+from stages.models.tokenizer import Messages, as_messages, encode_chat
+
+
+def encode_for_reward(
+    tokenizer: Any, prompt: str | Messages, completion: str, *, template: bool, is_chat: bool
+) -> list[int]:
+    """`is_chat` says that the two are turns, and not one text that was continued."""
+    messages = as_messages(prompt)
+    if template:
+        return encode_chat(
+            tokenizer, [*messages, {"role": "assistant", "content": completion}], ask_for_reply=False
+        )
+    parts = [*(message["content"] for message in messages), completion]
+    return list(tokenizer.encode(("\n\n" if is_chat else "").join(parts), verbose=False))
+
+
+def longest_input(model: Any, tokenizer: Any) -> float:
+    # RoBERTa and its kin number their positions from after the pad id.
+    unused = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    positions = (context_length(model.config) or math.inf) - (0 if unused is None else unused + 1)
+    return float(min(tokenizer.model_max_length, positions))
+
+
+def classify(model: Any, rows: Sequence[list[int]], pad_token_id: int | None, device: torch.device) -> Tensor:
+    """[rows, labels] in fp32, by the model's own pooling."""
+    # A decoder is read at its last token that is not the pad id, so no row may end in that id.
+    endings = {row[-1] for row in rows}
+    pad = next(token for token in (pad_token_id, *range(len(rows) + 1)) if token not in {None, *endings})
+    model.config.pad_token_id = model.config.get_text_config().pad_token_id = pad
+
+    width = max(map(len, rows))
+    ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=device)
+    mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=device)
+    logits: Tensor = model(input_ids=ids, attention_mask=mask).logits.float()
+    return logits
+
+
+def is_decoder(classifier: Any) -> bool:
+    """Whether it has one linear layer on the last token, as transformers gives every causal model."""
+    return isinstance(getattr(classifier, "score", None), torch.nn.Linear)
+
+
+class RewardNetwork(Network):
+    def __init__(self, lm: Any, device: torch.device) -> None:
+        super().__init__(lm, device)
+        self.pad_token_id = getattr(lm.config.get_text_config(), "pad_token_id", None)
+
+    def rows_for(self, response: Sequence[int]) -> int:
+        return 1
+
+    def forward(self, groups: Sequence[Group], distribution: Distribution, details: bool = False) -> Tensor:
+        """One score per response."""
+        if self.layout == "padded":
+            rows = [[*group.prompt, *response] for group in groups for response in group.responses]
+            return classify(self.lm, rows, self.pad_token_id, self.device)[:, 0]
+        # One more token each, because the position that would predict it is the response's last.
+        longer = [Group(group.prompt, [[*response, 0] for response in group.responses]) for group in groups]
+        batch = lay_out(longer, self.layout, self.device, self.dtype)
+        ends = [end - 1 for end in accumulate(len(one) for group in longer for one in group.responses)]
+        hidden = self.lm.base_model(**batch.inputs, use_cache=False)[0]
+        scores: Tensor = self.lm.score(hidden.flatten(0, 1)[batch.predictors[ends]])
+        return scores[:, 0].float()

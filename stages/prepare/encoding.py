@@ -1,0 +1,114 @@
+"""Token ids for prompts, and for responses that the data holds as text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stages.core.errors import InputError
+from stages.core.run import Run
+from stages.models.tokenizer import (
+    as_messages,
+    encode_chat,
+    encode_opening,
+    end_of_turn,
+    load_policy_tokenizer,
+    opening_tokens,
+    uses_template,
+)
+from stages.prepare.shapes import Prompt, Reply
+
+
+@dataclass
+class Encoded:
+    prompt: list[int]
+    response: list[int]
+    text: str
+    is_finished: bool
+    trained: list[bool] | None = None  # None: all of the response
+
+
+class Encoder:
+    def __init__(self, run: Run) -> None:
+        self.tokenizer: Any = load_policy_tokenizer(run)
+        self.is_chat = uses_template(self.tokenizer, run.config.data.chat_template)
+        self.opening = opening_tokens(self.tokenizer)
+        # A reward model is given its text anew, and can do without a template or an EOS.
+        self.is_for_reward_model = run.config.trains_reward_model and run.config.generate is None
+
+    def prompt(self, prompt: Prompt, place: str) -> list[int]:
+        if self.is_chat:
+            return encode_chat(self.tokenizer, as_messages(prompt), ask_for_reply=True)
+        if not isinstance(prompt, str) and not self.is_for_reward_model:
+            raise InputError(
+                f"{place}: a list of messages needs a chat template, and data.chat_template is none "
+                "or the model has none. Set data.chat_template to a Jinja file."
+            )
+        return encode_opening(self.tokenizer, self._rendered(prompt), self.opening)
+
+    def reply(self, reply: Reply, place: str) -> Encoded:
+        """The prompt as a sampler would get it, and the text, with one terminator if it is finished."""
+        prompt = self.prompt(reply.prompt, place)
+        text = self._as_written(reply)
+        before = self._rendered(reply.prompt)
+        own, whole = self._encode(before), self._encode(before + text)
+        # Where a token would span the boundary, the prompt keeps its ids, as it does when sampling.
+        ids = whole[len(own) :] if whole[: len(own)] == own else self._encode(text)
+        if reply.is_finished and self.terminator is not None:
+            while ids[-1:] == [self.terminator]:
+                ids.pop()
+            ids.append(self.terminator)
+        return Encoded(prompt, ids, reply.text, reply.is_finished)
+
+    def conversation(self, replies: Sequence[Reply], place: str) -> Iterator[Encoded]:
+        """As few sequences as give each assistant turn exactly the context that it has in use.
+
+        That is one, unless the template rewrites earlier turns, as those of reasoning models do.
+        """
+        joined, *later = (self.reply(reply, place) for reply in replies)
+        for turn in later:
+            so_far = joined.prompt + joined.response
+            if turn.prompt[: len(so_far)] != so_far:
+                yield joined
+                joined = turn
+                continue
+            between = turn.prompt[len(so_far) :]
+            trained = joined.trained or [True] * len(joined.response)
+            joined.trained = trained + [False] * len(between) + [True] * len(turn.response)
+            joined.response += between + turn.response
+            joined.text += "\n\n" + turn.text
+        yield joined
+
+    @cached_property
+    def terminator(self) -> int | None:
+        token = end_of_turn(self.tokenizer, self.is_chat)
+        if token is None and not self.is_for_reward_model:
+            raise InputError("model: its tokenizer has no EOS token, so a response cannot be given an end.")
+        return token
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _rendered(self, prompt: Prompt) -> str:
+        messages = as_messages(prompt)
+        if self.is_chat:
+            return str(
+                self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            )
+        return "\n\n".join(message["content"] for message in messages)
+
+    def _as_written(self, reply: Reply) -> str:
+        """With the template's own spacing, but none of the text that it may add, move or drop."""
+        if not self.is_chat:
+            return reply.text
+        turns = [*as_messages(reply.prompt), {"role": "assistant", "content": reply.text}]
+        whole, before = (
+            self.tokenizer.apply_chat_template(turns, tokenize=False),
+            self._rendered(reply.prompt),
+        )
+        written = whole[len(before) :] if whole.startswith(before) else ""
+        for text in (reply.text, reply.text.strip()):
+            at = written.find(text)
+            if at >= 0 and not written[:at].strip():
+                return str(written[:at]) + text
+        return reply.text

@@ -1,0 +1,211 @@
+"""Finding the prompt in a record, and the responses that the run needs with it."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from stages.core.config.pipeline import Shape
+from stages.core.errors import InputError
+from stages.models.tokenizer import Messages, as_messages
+from stages.prepare.records import Record
+
+PROMPT_COLUMNS = ("prompt", "messages", "question", "query", "instruction")
+_REPLY_COLUMNS = ("completion", "response", "output", "answer", "chosen")
+_RESERVED_COLUMNS = ("prompts", "completions", "completion_ids")
+_HH_TURN = re.compile(r"\n\n(Human|Assistant): ?")
+
+Prompt = str | Messages
+
+
+class Unusable(Exception):
+    """A well-formed row that teaches nothing. It is dropped, and counted under the message."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    prompt: Prompt  # all that comes before it
+    text: str
+    is_finished: bool = True
+
+
+@dataclass(frozen=True)
+class Parsed:
+    prompt: Prompt
+    extra: dict[str, Any]  # the other columns, which reward functions get
+    replies: list[Reply] = field(default_factory=list)
+
+
+def parse(record: Record, shape: Shape) -> Parsed:
+    values, place = dict(record.values), record.place
+    if shape == "demonstrations":
+        replies = _demonstration(values, place)
+    elif shape == "pairs":
+        replies = _pair(values, place)
+    else:
+        prompt = _take_prompt(values, place)
+        replies = _completions(values, prompt, place) if shape == "completions" else []
+    prompt = replies[0].prompt if replies else prompt
+    if shape in ("prompts", "completions") and (
+        taken := [name for name in _RESERVED_COLUMNS if name in values]
+    ):
+        raise InputError(f"{place}: reward functions use the name {taken[0]!r}; rename that column.")
+    try:
+        json.dumps([prompt, *map(vars, replies)], ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{place}: its text holds half of a Unicode surrogate pair.") from None
+    return Parsed(prompt, values, replies)
+
+
+def _missing(what: str, names: tuple[str, ...], values: dict[str, Any], place: str) -> InputError:
+    return InputError(
+        f"{place}: found no {what}. Its columns are {', '.join(map(repr, values)) or 'none'}; "
+        f"one must be called {' or '.join(names)}."
+    )
+
+
+def _first(names: tuple[str, ...], values: dict[str, Any]) -> str | None:
+    present = [name for name in names if name in values]
+    return next((name for name in present if values[name] is not None), present[0] if present else None)
+
+
+def _take_prompt(values: dict[str, Any], place: str) -> Prompt:
+    column = _first(PROMPT_COLUMNS, values)
+    if column is None:
+        if (whole := _whole_conversation(values.get("chosen"), "chosen", place)) is None:
+            raise _missing("prompt", PROMPT_COLUMNS, values, place)
+        return _open_ended(whole, "chosen", place)
+    prompt = values.pop(column)
+    if column == "instruction":
+        parts = [prompt, values.pop("input", None)]
+        text = "\n\n".join(
+            _text(part, "instruction or input", place) for part in parts if part not in (None, "")
+        )
+        return as_messages(text) if text.strip() else ""
+    if prompt is None or isinstance(prompt, str):
+        return prompt or ""
+    return _open_ended(_messages(prompt, column, place), column, place)
+
+
+def _open_ended(messages: Messages, column: str, place: str) -> Messages:
+    if column != "prompt" and messages and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]  # a whole conversation: the policy writes the last turn
+    if messages and messages[-1]["role"] == "assistant":
+        raise InputError(f"{place}: {column} ends with an assistant turn, so there is nothing to reply to.")
+    return messages
+
+
+def _text(value: Any, column: str, place: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{place}: {column} must be text, not {value!r:.60}")
+    return value
+
+
+def _messages(messages: Any, column: str, place: str) -> Messages:
+    if not isinstance(messages, list):
+        raise InputError(f"{place}: {column} must be text or a list of messages, not {messages!r:.60}")
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, dict) or not all(
+            isinstance(message.get(key), str) for key in ("role", "content")
+        ):
+            raise InputError(f"{place}: message {number} of {column} needs a text `role` and `content`.")
+    # Parquet pads every message with the keys of the others, and templates test whether a key is there.
+    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+
+
+def _whole_conversation(value: Any, column: str, place: str) -> Messages | None:
+    """A message list or an HH transcript that holds its own prompt."""
+    if isinstance(value, str) and _HH_TURN.match(value):
+        parts = _HH_TURN.split(value)[1:]
+        roles = {"Human": "user", "Assistant": "assistant"}
+        return [
+            {"role": roles[who], "content": text} for who, text in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    if isinstance(value, list) and len(value) > 1:
+        return _messages(value, column, place)
+    return None
+
+
+def _reply(value: Any, prompt: Prompt | None, column: str, place: str) -> Reply:
+    """Text, one assistant message, or a whole conversation, which then supplies the prompt."""
+    whole = _whole_conversation(value, column, place) if prompt is None or isinstance(value, list) else None
+    if whole:
+        if whole[-1]["role"] != "assistant":
+            raise Unusable("no_assistant_turn")
+        if whole[0]["role"] == "assistant":
+            raise InputError(f"{place}: {column} must be one assistant turn, or the whole conversation.")
+        return Reply(whole[:-1], whole[-1]["content"])
+    if prompt is None:
+        raise InputError(
+            f"{place}: {column} is not a whole conversation, so the row needs a column called "
+            f"{' or '.join(PROMPT_COLUMNS)}."
+        )
+    if isinstance(value, list | dict):
+        turns = _messages([value] if isinstance(value, dict) else value, column, place)
+        if [turn["role"] for turn in turns] != ["assistant"]:
+            raise InputError(f"{place}: {column} must be an assistant turn.")
+        return Reply(as_messages(prompt) if prompt else prompt, turns[0]["content"])
+    return Reply(prompt, "" if value is None else _text(value, column, place))
+
+
+def _own_prompt(values: dict[str, Any], place: str) -> Prompt | None:
+    return _take_prompt(values, place) if _first(PROMPT_COLUMNS, values) else None
+
+
+def _pair(values: dict[str, Any], place: str) -> list[Reply]:
+    columns = []
+    for names in (("chosen", "selected"), ("rejected",)):
+        if (column := _first(names, values)) is None:
+            raise _missing("pair, which a config without generate and score trains on", names, values, place)
+        columns.append(column)
+    prompt = _own_prompt(values, place)
+    chosen, rejected = (_reply(values.pop(column), prompt, column, place) for column in columns)
+    consistency = values.get("consistency")
+    if consistency is not None and (type(consistency) not in (int, float) or not 0 <= consistency <= 1):
+        raise InputError(f"{place}: consistency must be a number from 0 to 1, not {consistency!r:.60}")
+    if as_messages(chosen.prompt) != as_messages(rejected.prompt):
+        raise Unusable("different_prompts")
+    if not chosen.text.strip() or not rejected.text.strip():
+        raise Unusable("empty_response")
+    if chosen.text == rejected.text:
+        raise Unusable("identical_responses")
+    return [chosen, rejected]
+
+
+def _demonstration(values: dict[str, Any], place: str) -> list[Reply]:
+    """One reply for each assistant turn that is trained on."""
+    column = _first(_REPLY_COLUMNS, values)
+    turns = [] if values.get("messages") is None else _messages(values["messages"], "messages", place)
+    if turns and (column is None or turns[-1]["role"] == "assistant"):
+        del values["messages"]
+        places = [at for at, turn in enumerate(turns) if at and turn["role"] == "assistant"]
+        replies = [Reply(turns[:at], turns[at]["content"]) for at in places]
+    elif column is None:
+        raise _missing("response to train on", ("messages", *_REPLY_COLUMNS), values, place)
+    else:
+        replies = [_reply(values.pop(column), _own_prompt(values, place), column, place)]
+    if not replies:
+        raise Unusable("no_assistant_turn")
+    if not all(reply.text.strip() for reply in replies):
+        raise Unusable("empty_response")
+    return replies
+
+
+def _completions(values: dict[str, Any], prompt: Prompt, place: str) -> list[Reply]:
+    names = ("completions", "responses")
+    if (column := _first(names, values)) is None:
+        raise _missing("responses, which a config without generate scores", names, values, place)
+    given = values.pop(column)
+    if not isinstance(given, list) or None in given:
+        raise InputError(f"{place}: {column} must be a list of texts, not {given!r:.60}")
+    reasons = values.pop("finish_reasons", None) or ["stop"] * len(given)
+    if (
+        not isinstance(reasons, list)
+        or len(reasons) != len(given)
+        or any(r not in ("stop", "length") for r in reasons)
+    ):
+        raise InputError(f"{place}: finish_reasons must hold `stop` or `length` for each of its {column}.")
+    texts = [_reply(value, prompt, column, place).text for value in given]
+    if not texts or any(reason == "length" and not text for text, reason in zip(texts, reasons, strict=True)):
+        raise Unusable("empty_response")
+    return [Reply(prompt, text, reason == "stop") for text, reason in zip(texts, reasons, strict=True)]

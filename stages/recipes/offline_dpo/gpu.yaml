@@ -1,0 +1,14 @@
+# NOT RUN with Baton: no GPU has been available. The settings are those of
+# the DPO paper (arXiv 2305.18290), but with AdamW for RMSprop.
+# Lines marked * are Baton's own choices. Put your data and models where the paths point.
+run_dir: runs/offline_dpo-gpu
+model: ./sft-model
+data: {train: pairs.jsonl, eval_share: 0.05}  # *
+train:
+  algorithm: dpo
+  beta: 0.1
+  learning_rate: 1.0e-6
+  batch_size: 64
+  warmup_steps: 150
+  processes: 4   # *
+  zero_stage: 3  # *

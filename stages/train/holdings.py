@@ -1,0 +1,88 @@
+"""The models that the train worker holds between jobs. Any of them can be loaded again from the store."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from functools import partial
+
+from stages.core.config.train import PpoConfig, TrainConfig
+from stages.core.manifest import Manifest
+from stages.core.run import Run
+from stages.models.lora import adapter_off
+from stages.models.network import by_response
+from stages.train.checkpoint import load_masters, load_state
+from stages.train.networks import load_frozen
+from stages.train.ranks import Ranks
+from stages.train.runner import Runner
+from stages.train.trainer import Trainer
+
+
+class Holdings:
+    def __init__(self, run: Run, config: TrainConfig, ranks: Ranks) -> None:
+        self.run, self.config, self.ranks = run, config, ranks
+        self._trainer: Trainer | None = None
+        self._continues: str | None = None  # the prefix of the train artifact that the trainer is at
+        self._initial: Runner | None = None
+
+    def trainer_after(self, trained: Manifest | None) -> Trainer:
+        """A trainer in the state that `trained` left it in, from memory if it is still there."""
+        wanted = trained.prefix if trained else ""
+        if self._trainer is None or self._continues != wanted:
+            if self._trainer is not None:
+                self._trainer.backend.close()
+                self._trainer = None
+                gc.collect()
+            self._continues = None
+            self._trainer = self._load_trainer(trained)
+            self._continues = wanted
+        return self._trainer
+
+    @contextlib.contextmanager
+    def training_towards(self, prefix: str) -> Iterator[None]:
+        """A trainer that fails half-way is at no artifact."""
+        self._continues = None
+        yield
+        restarts_critic = self.config.state == "reset" and isinstance(self.config, PpoConfig)
+        self._continues = None if restarts_critic else prefix
+
+    @contextlib.contextmanager
+    def policy(self, trained: Manifest | None, *, before_training: bool) -> Iterator[Runner]:
+        """A policy to take log-probs with. Only full training needs a second copy, for policy 0."""
+        if trained or before_training:
+            yield self.trainer_after(trained).runner
+        elif self.config.lora:
+            runner = (self._trainer or self.trainer_after(None)).runner
+            with adapter_off(runner.model):
+                yield runner
+        else:
+            self._initial = self._initial or self._load_initial()
+            yield self._initial
+            if self.ranks.device.type == "cuda" and self.config.deepspeed_stage != 3:
+                self._initial = None  # loading it again is cheaper than its memory
+
+    def _load_trainer(self, trained: Manifest | None) -> Trainer:
+        run = self.run
+        folder = run.policy_folder(None if self.config.lora else trained)
+        trainer = Trainer(folder, run, self.ranks)
+        if trained:
+            if (
+                not self.config.lora
+                and trained.summary["dtype"] == "float32" != trainer.runner.model.precision
+            ):
+                load_masters(trainer, folder, run)
+            files = [
+                name.removeprefix("state/") for name in trained.files if name.startswith("state/tensors")
+            ]
+            load_state(trainer, run.store.local_folder(trained, "state"), files)
+        return trainer
+
+    def _load_initial(self) -> Runner:
+        load = partial(load_frozen, self.run.policy_folder(None), self.run, self.ranks.device)
+        if self.config.deepspeed_stage == 3:
+            from stages.train.backends.zero import load_sharded_frozen
+
+            model, forward = load_sharded_frozen(load, self.config, self.ranks)
+        else:
+            model = load().to(self.ranks.device)
+            forward = by_response(model)
+        return Runner(model, forward, self.config, self.ranks)

@@ -1,0 +1,81 @@
+"""Building the network that an algorithm trains, and the frozen one that it is compared with."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stages.core.config.train import PpoConfig
+from stages.core.errors import InputError
+from stages.core.hashing import derive_seed
+from stages.core.run import Run
+from stages.models.description import context_length
+from stages.models.loading import load_causal_lm, load_classifier, load_with_reward_head, resolve_dtype
+from stages.models.logprobs import Critic, LogprobModel
+from stages.models.lora import add_adapter
+from stages.models.network import Network
+from stages.models.reward import RewardNetwork, is_decoder
+from stages.models.tokenizer import load_policy_tokenizer, load_tokenizer
+
+
+def load_frozen(folder: Path, run: Run, device: torch.device) -> Network:
+    train = run.config.train
+    assert train is not None
+    lm = load_causal_lm(folder, resolve_dtype(train.dtype), run.config.trust_remote_code)
+    return LogprobModel(lm, device, train.logit_chunk_tokens).eval().requires_grad_(False)
+
+
+def load_trainable(folder: Path, run: Run, device: torch.device) -> Network:
+    config, train = run.config, run.config.train
+    assert train is not None
+    options = (resolve_dtype(train.dtype), config.trust_remote_code, train.bits)
+    network: Network
+    with torch.random.fork_rng(devices=[]):  # new heads and adapters come from the run's seed
+        torch.default_generator.manual_seed(derive_seed(config.seed, "initial weights"))
+        if config.trains_reward_model:
+            lm, new = load_with_reward_head(folder, *options)
+            network = RewardNetwork(lm, device)
+            if "score.weight" in new:
+                network.starting_values["score.weight"] = _reward_head(lm.score.in_features, config.seed)
+        else:
+            lm = load_causal_lm(folder, *options)
+            critic = Critic(lm, _critic_model(run, train, lm)) if isinstance(train, PpoConfig) else None
+            network = LogprobModel(lm, device, train.logit_chunk_tokens, critic)
+        for number, body in enumerate(network.bodies):
+            if train.lora:
+                torch.default_generator.manual_seed(derive_seed(config.seed, "adapter", number))
+                add_adapter(body, train.lora, is_classifier=number > 0 or config.trains_reward_model)
+            if train.gradient_checkpointing:
+                body.gradient_checkpointing_enable({"use_reentrant": False})
+    return network.train()
+
+
+def _reward_head(size: int, seed: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(derive_seed(seed, "reward head"))
+    return torch.randn(1, size, generator=generator) / math.sqrt(size + 1)
+
+
+def _critic_model(run: Run, train: PpoConfig, policy: Any) -> Any:
+    if train.critic is None:
+        return None
+    model = load_classifier(
+        run.model_folder(train.critic), resolve_dtype(train.dtype), run.config.trust_remote_code, train.bits
+    )
+    if not is_decoder(model) or model.config.num_labels != 1:
+        problem = "is not a decoder with one output"
+    elif load_tokenizer(run, train.critic, "auto").get_vocab() != load_policy_tokenizer(run).get_vocab():
+        problem = "has another vocabulary than the policy"
+    elif (context_length(model.config) or math.inf) < min(
+        _longest_sample(run), context_length(policy.config) or math.inf
+    ):
+        problem = "has a shorter context than the policy; set train.max_length to it"
+    else:
+        return model
+    raise InputError(
+        f"train.critic: {train.critic} {problem}. A critic reads each of the policy's tokens in turn."
+    )
+
+
+def _longest_sample(run: Run) -> float:
+    return (run.config.train and run.config.train.max_length) or math.inf

@@ -1,0 +1,41 @@
+"""What the training loop asks of an objective."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar
+
+from torch import Tensor
+
+from stages.train.examples import Example
+
+# One value per pair, response or token. A step logs their mean, or under a name `*_var` their variance.
+Figures = dict[str, Tensor]
+# Runs the policy as the iteration finds it, and records on each response what it gave.
+Measure = Callable[[Sequence[Example]], None]
+
+
+class Objective:
+    WANTS_DETAILS: ClassVar[bool] = False  # whether outputs are rows of `Tokens`, and not bare log-probs
+    ACCURACY: ClassVar[str | None] = None  # the figure that says how often the model is right
+
+    def begin(self, examples: Sequence[Example], measure: Measure) -> Figures:
+        """Called with all of an iteration's examples, before its first step."""
+        return {}
+
+    def count(self, examples: Sequence[Example]) -> int:
+        """What a whole step's loss is divided by."""
+        raise NotImplementedError
+
+    def loss(self, examples: Sequence[Example], outputs: Sequence[Tensor]) -> tuple[Tensor, Figures]:
+        """A sum over these examples. `outputs` has one tensor per response."""
+        raise NotImplementedError
+
+    def state(self) -> dict[str, float]:
+        """What carries over to the next iteration."""
+        return {}
+
+    def restore(self, state: dict[str, float]) -> None:
+        pass
+
+
+def joined(parts: Iterable[Sequence[float]], like: Tensor) -> Tensor:
+    return like.new_tensor([value for part in parts for value in part])

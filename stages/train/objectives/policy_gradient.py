@@ -1,0 +1,68 @@
+"""What PPO, RLOO and GRPO share: the clipped loss, and weights for samples that another policy drew."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stages.core.config.train import PolicyGradientConfig
+from stages.train.examples import Example, responses_of
+from stages.train.objectives.base import Figures, Measure, Objective, joined
+from stages.train.objectives.kl import kl_figures
+
+_MAX_LOG_RATIO = 20.0  # an infinite ratio would make even a clipped gradient NaN
+
+
+def clipped_losses(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """max(-A·ρ, -A·clip(ρ, 1 - low, 1 + high)) for each entry, and whether the clipped term is the larger."""
+    ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+    free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
+    return torch.maximum(free, clipped), clipped > free
+
+
+def importance_weights(log_importance: Tensor, cap: float | None) -> Tensor:
+    """min(π_old / sampler, cap), or 1 with the correction off."""
+    return torch.ones_like(log_importance) if cap is None else log_importance.clamp(max=math.log(cap)).exp()
+
+
+def ratio_figures(log_ratio: Tensor, losses: Tensor, is_clipped: Tensor, entropy: Tensor) -> Figures:
+    return {
+        "loss/policy_avg": losses,
+        "policy/approxkl_avg": log_ratio.square() / 2,
+        "policy/clipfrac_avg": is_clipped,
+        "policy/entropy_avg": entropy,
+        "val/ratio": log_ratio.exp(),
+        "val/ratio_var": log_ratio.exp(),
+    }
+
+
+class PolicyGradient(Objective):
+    WANTS_DETAILS = True
+    WEIGHS_SEQUENCES = False  # or tokens
+
+    def __init__(self, config: PolicyGradientConfig) -> None:
+        self.importance_cap, self.kl_coef = config.importance_cap, config.kl_coef
+
+    def begin(self, examples: Sequence[Example], measure: Measure) -> Figures:
+        measure(examples)
+        responses = responses_of(examples)
+        figures = kl_figures(responses, [torch.tensor(one.old_logprobs) for one in responses], self.kl_coef)
+        log_importance = self.log_importance(examples, torch.zeros(0))
+        weights = importance_weights(log_importance, self.importance_cap)
+        gaps = joined((one.log_importance for one in responses), weights).abs()
+        return figures | {
+            "objective/kl_coef": torch.tensor(self.kl_coef, dtype=torch.float64),
+            "sampling/gap_mean": gaps,
+            "sampling/gap_p99": gaps.kthvalue(math.ceil(0.99 * len(gaps))).values,
+            "sampling/gap_max": gaps.max(),
+            "sampling/importance_weight": weights,
+            "sampling/capped_share": log_importance > math.log(self.importance_cap or math.inf),
+        }
+
+    def log_importance(self, examples: Sequence[Example], like: Tensor) -> Tensor:
+        own = [response.log_importance for response in responses_of(examples)]
+        return like.new_tensor(list(map(sum, own))) if self.WEIGHS_SEQUENCES else joined(own, like)
+
+    def weights(self, examples: Sequence[Example], like: Tensor) -> Tensor:
+        return importance_weights(self.log_importance(examples, like), self.importance_cap)

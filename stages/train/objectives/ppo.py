@@ -1,0 +1,127 @@
+"""PPO with a critic: a KL penalty in each token's reward, GAE, and clipped policy and value losses."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stages.core.config.train import PpoConfig
+from stages.models.logprobs import Tokens
+from stages.train.examples import Example, responses_of
+from stages.train.objectives.base import Figures, Measure, joined
+from stages.train.objectives.policy_gradient import PolicyGradient, clipped_losses
+
+
+def token_rewards(log_ratio: Tensor, score: float, coefficient: float, shape: str) -> Tensor:
+    """r_t = -c·penalty(log π_old - log ref), plus the score on the last token."""
+    penalty = {"kl": log_ratio, "abs": log_ratio.abs(), "mse": log_ratio.square() / 2}[shape]
+    rewards = -coefficient * penalty
+    rewards[-1] += score
+    return rewards
+
+
+def gae(rewards: Sequence[float], values: Sequence[float], gamma: float, lam: float) -> list[float]:
+    """A_t = δ_t + γλ·A_t+1, where δ_t = r_t + γ·V_t+1 - V_t, and V is 0 after the last token."""
+    advantages, advantage, next_value = [], 0.0, 0.0
+    for reward, value in zip(reversed(rewards), reversed(values), strict=True):
+        advantage = reward + gamma * next_value - value + gamma * lam * advantage
+        advantages.append(advantage)
+        next_value = value
+    return advantages[::-1]
+
+
+def whiten(advantages: Tensor) -> Tensor:
+    return (advantages - advantages.mean()) / (_variance(advantages) + 1e-8).sqrt()
+
+
+def value_losses(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+    """½·max((V - G)², (clip(V, V_old ± ε) - G)²) per token, and whether the clipped term is the larger."""
+    free = (values - returns).square()
+    clipped = (values.clamp(old_values - clip, old_values + clip) - returns).square()
+    return torch.maximum(free, clipped) / 2, clipped > free
+
+
+def adapted_kl_coef(coefficient: float, kl: float, responses: int, target: float, horizon: int) -> float:
+    """c·(1 + clip(KL / target - 1, ±0.2)·n / horizon). A rollout counts for one horizon at most."""
+    return coefficient * (1 + max(-0.2, min(0.2, kl / target - 1)) * min(1, responses / horizon))
+
+
+def _variance(values: Tensor) -> Tensor:
+    return values.var() if len(values) > 1 else values.new_zeros(())
+
+
+class Ppo(PolicyGradient):
+    def __init__(self, config: PpoConfig) -> None:
+        super().__init__(config)
+        self.config = config
+        self.return_variance = 0.0
+
+    def state(self) -> dict[str, float]:
+        return {"kl_coef": self.kl_coef}
+
+    def restore(self, state: dict[str, float]) -> None:
+        self.kl_coef = state["kl_coef"]
+
+    def begin(self, examples: Sequence[Example], measure: Measure) -> Figures:
+        config, figures, responses = self.config, super().begin(examples, measure), responses_of(examples)
+        double = torch.zeros(0, dtype=torch.float64)
+        for one in responses:
+            assert one.reward is not None
+            log_ratio = double.new_tensor(one.old_logprobs) - double.new_tensor(
+                one.reference_logprobs or one.old_logprobs
+            )
+            rewards = token_rewards(log_ratio, one.reward, self.kl_coef, config.kl_penalty).tolist()
+            one.advantages = gae(rewards, one.old_values, config.gamma, config.gae_lambda)
+            one.returns = [sum(both) for both in zip(one.advantages, one.old_values, strict=True)]
+        if config.whiten_advantages:  # over the whole rollout, so that ranks and batches do not matter
+            pooled = whiten(joined((one.advantages for one in responses), double))
+            for one, own in zip(
+                responses, pooled.split([len(one.token_ids) for one in responses]), strict=True
+            ):
+                one.advantages = own.tolist()
+
+        if (
+            self.kl_coef and config.kl_control == "adaptive"
+        ):  # for the next rollout; this one's rewards are fixed
+            kl = figures["objective/kl"].mean().item()
+            self.kl_coef = adapted_kl_coef(
+                self.kl_coef, kl, len(responses), config.kl_target, config.kl_horizon
+            )
+        returns, scores = joined((one.returns for one in responses), double), figures["objective/scores"]
+        self.return_variance = _variance(returns).item()
+        return figures | {
+            "ppo/mean_scores": scores,
+            "ppo/std_scores": _variance(scores).sqrt(),
+            "ppo/returns/mean": returns,
+            "ppo/returns/var": _variance(returns),
+        }
+
+    def count(self, examples: Sequence[Example]) -> int:
+        return sum(len(response.token_ids) for response in responses_of(examples))
+
+    def loss(self, examples: Sequence[Example], outputs: Sequence[Tensor]) -> tuple[Tensor, Figures]:
+        config, responses = self.config, responses_of(examples)
+        logprobs, entropy, _, values = Tokens.of(torch.cat(list(outputs)))
+        old_logprobs, old_values, advantages, returns = (
+            joined((getattr(one, name) for one in responses), logprobs)
+            for name in ("old_logprobs", "old_values", "advantages", "returns")
+        )
+        log_ratio = logprobs - old_logprobs
+        policy, is_clipped = clipped_losses(log_ratio, advantages, config.clip_range, config.clip_range)
+        policy = policy * self.weights(examples, policy)
+        value, is_value_clipped = value_losses(values, old_values, returns, config.value_clip_range)
+        total, error = policy + config.value_coef * value, (values - returns).square()
+        return total.sum(), {
+            "ppo/loss/policy": policy,
+            "ppo/loss/value": value,
+            "ppo/loss/total": total,
+            "ppo/policy/entropy": entropy,
+            "ppo/policy/approxkl": log_ratio.square() / 2,
+            "ppo/policy/policykl": -log_ratio,
+            "ppo/policy/clipfrac": is_clipped,
+            "ppo/policy/advantages_mean": advantages,
+            "ppo/val/vpred": values,
+            "ppo/val/error": error,
+            "ppo/val/clipfrac": is_value_clipped,
+            **({"ppo/val/var_explained": 1 - error / self.return_variance} if self.return_variance else {}),
+        }

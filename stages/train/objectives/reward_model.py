@@ -1,0 +1,29 @@
+"""A reward model by Bradley-Terry: -log σ(r(chosen) - r(rejected)), averaged over pairs."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stages.core.config.train import TrainConfig
+from stages.train.examples import Example, pairs_of, responses_of
+from stages.train.objectives.base import Figures, Objective
+
+
+class BradleyTerry(Objective):
+    ACCURACY = "accuracy"
+
+    def __init__(self, config: TrainConfig) -> None:
+        pass
+
+    def count(self, examples: Sequence[Example]) -> int:
+        return len(pairs_of(examples))
+
+    def loss(self, examples: Sequence[Example], outputs: Sequence[Tensor]) -> tuple[Tensor, Figures]:
+        rewards = {one.sample_id: output for one, output in zip(responses_of(examples), outputs, strict=True)}
+        chosen = torch.cat([rewards[pair.chosen.sample_id] for pair in pairs_of(examples)])
+        rejected = torch.cat([rewards[pair.rejected.sample_id] for pair in pairs_of(examples)])
+        margin = chosen - rejected
+        figures = {"accuracy": margin > 0, "margin": margin, "mean_reward": (chosen + rejected) / 2}
+        return -F.logsigmoid(margin).sum(), figures

@@ -1,0 +1,57 @@
+"""Proximal RLOO: REINFORCE with a leave-one-out baseline, and one clipped ratio per response.
+
+R = score - c·(L_old - L_ref), with L a response's summed log-prob, and ρ = exp(L - L_old).
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stages.core.advantages import leave_one_out
+from stages.core.config.train import RlooConfig
+from stages.models.logprobs import Tokens
+from stages.train.examples import Example, responses_of
+from stages.train.objectives.base import Figures, Measure
+from stages.train.objectives.policy_gradient import PolicyGradient, clipped_losses, ratio_figures
+
+
+def with_kl_penalty(advantages: Sequence[float], kls: Sequence[float], coefficient: float) -> list[float]:
+    """`build` knows only the scores. Leaving one out is linear, so the KL's part can be added here."""
+    return [value - coefficient * kl for value, kl in zip(advantages, leave_one_out(kls), strict=True)]
+
+
+class Rloo(PolicyGradient):
+    WEIGHS_SEQUENCES = True
+
+    def __init__(self, config: RlooConfig) -> None:
+        super().__init__(config)
+        self.clip_range = config.clip_range
+
+    def begin(self, examples: Sequence[Example], measure: Measure) -> Figures:
+        figures = super().begin(examples, measure)
+        for group in (example.responses for example in examples if self.kl_coef):
+            kls = [math.fsum(one.old_logprobs) - math.fsum(one.reference_logprobs) for one in group]
+            advantages = with_kl_penalty([one.advantage for one in group], kls, self.kl_coef)
+            for response, advantage in zip(group, advantages, strict=True):
+                response.advantage = advantage
+        return figures
+
+    def count(self, examples: Sequence[Example]) -> int:
+        return len(responses_of(examples))
+
+    def loss(self, examples: Sequence[Example], outputs: Sequence[Tensor]) -> tuple[Tensor, Figures]:
+        responses = responses_of(examples)
+        log_ratio = torch.stack(
+            [
+                (Tokens.of(output).logprobs - output.new_tensor(response.old_logprobs)).sum()
+                for response, output in zip(responses, outputs, strict=True)
+            ]
+        )
+        advantages = log_ratio.new_tensor([response.advantage for response in responses])
+        losses, is_clipped = clipped_losses(log_ratio, advantages, self.clip_range, self.clip_range)
+        losses = losses * self.weights(examples, losses)
+        return losses.sum(), ratio_figures(
+            log_ratio, losses, is_clipped, Tokens.of(torch.cat(list(outputs))).entropy
+        )
