@@ -37,3 +37,8 @@ def model(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path, model):
     return Project(tmp_path / "project", model)
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    return tiny.save_classifier(tmp_path_factory.mktemp("classifier"), seed=2)

@@ -50,6 +50,17 @@ SMALLEST = "run_dir: run\nmodel: some/name\ndata: {train: a.jsonl}\ngenerate:\n"
         ("generate.temperature=0", "generate.temperature: greedy"),
         ("generate.temperature=0.001", "at least 0.01"),
         ("run_dir=s3://me:secret@bucket/run", "run_dir: a URL must not hold a password"),
+        (
+            "train.algorithm=gpro",
+            "train.algorithm: 'gpro' is not one of dpo, ppo, rloo, grpo, best_of_k, sft, reward_model. Did",
+        ),
+        ("train.vf_coef=1", "Did you mean train.value_coef?"),
+        ("train.lora.r=8", "train.lora.r: unknown key. Did you mean train.lora.rank?"),
+        ("train.lora.load_in_bits=3", "train.lora.load_in_bits: 3 is not one of 4, 8"),
+        ("train={lora: {load_in_bits: 4}, zero_stage: 3}", "train: ZeRO-3 cannot shard"),
+        ("train.simpo_margin=1", "does nothing unless train.loss is simpo"),
+        ("train.consistency_method=consistency_avg", "needs a scorer of kind implicit"),
+        ("score.scorers.0.eval_only=true", "every scorer is eval_only"),
         ("launcher.kind=cloud", "launcher.kind: 'cloud' is not one of local"),
     ],
 )
@@ -57,6 +68,35 @@ def test_a_bad_setting_is_refused_by_name(project, override, message):
     with pytest.raises(InputError) as refusal:
         load_config(project.config, [override])
     assert message in str(refusal.value) and "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("generate=null train.algorithm=ppo", "generate: is required"),
+        ("generate=null score=null train.algorithm=best_of_k", "score: is required"),
+        ("generate=null score=null train=null", "nothing to do"),
+        ("generate=null staleness=1", "has no generate section"),
+        ("train.algorithm=rloo generate.samples_per_prompt=1", "baseline needs at least 2 samples"),
+        ("train.algorithm=grpo build.history=all", "cannot reuse old samples"),
+        ("train.algorithm=ppo train.gamma=2", "train.gamma: should be less than or equal to 1"),
+        ("data.eval=eval.jsonl data.eval_share=0.1", "not both"),
+    ],
+)
+def test_settings_that_do_not_go_together_are_refused(project, overrides, message):
+    with pytest.raises(InputError, match=message):
+        load_config(project.config, overrides.split())
+
+
+def test_another_algorithms_settings_are_set_aside_with_a_warning(project, capsys):
+    config = load_config(
+        project.config, ["train.algorithm=grpo", "train.beta=0.5", "build.pairing=all_pairs"]
+    )
+    assert config == load_config(project.config, ["train.algorithm=grpo"])
+    assert capsys.readouterr().err.splitlines() == [
+        "warning: train.beta belongs to dpo, and grpo ignores it; its KL weight is train.kl_coef",
+        "warning: build.pairing belongs to dpo, reward_model, and grpo ignores it",
+    ]
 
 
 def test_running_past_a_decaying_schedule_is_refused(project):
@@ -98,6 +138,8 @@ def test_a_bare_section_takes_the_defaults_and_null_leaves_it_out(project):
     bare = load_config(project.write("a.yaml", text + "train:\n"))
     assert bare.train.beta == 0.1 and bare.build.pairing == "best_worst"
     assert load_config(project.write("b.yaml", text + "train: null\n")).train is None
+    assert load_config(project.write("c.yaml", text + "train:\n  lora:\n")).train.lora.rank == 16
+    assert load_config(project.write("d.yaml", text + "train:\n  lora: null\n")).train.lora is None
 
 
 @pytest.mark.parametrize(
@@ -119,6 +161,7 @@ def test_a_missing_source_is_refused_before_anything_is_written(project, monkeyp
 
 
 def test_the_manual_names_every_setting():
-    manual, schema = (CHECKOUT / "docs/configuration.md").read_text(), Config.model_json_schema()
+    manual = "".join((CHECKOUT / f"docs/{page}.md").read_text() for page in ("configuration", "methods"))
+    schema = Config.model_json_schema()
     keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}
     assert [key for key in keys if f"`{key}`" not in manual] == []

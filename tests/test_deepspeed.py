@@ -39,6 +39,21 @@ def test_zero_3_makes_the_one_process_policy_and_either_can_continue_the_other(p
     assert redone.done["train/1"].attempt == 1 and digests(redone) == digests(mixed)
 
 
+def test_zero_3_trains_the_one_process_adapter_and_critic(project):
+    options = (*OPTIONS, "train.algorithm=ppo", "train.lora.rank=3", "iterations=2", "data.eval=eval.jsonl")
+    single = project.run(*options, "run_dir=single")
+    project.run(*options, until="train/0")
+    project.baton("run", "pipeline.yaml", *options, *ZERO_3)
+    sharded = project.plan(*options)
+    assert "deepspeed" in sharded.done["train/1"].libraries
+    torch.testing.assert_close(trainer_state(sharded, 1), trainer_state(single, 1), atol=1e-5, rtol=0)
+    adapted = plain.load_adapted(project.model, policy_folder(sharded, 2))
+    assert plain.largest_gap(adapted, rows(sharded, "rollouts", policy=2)) < 1e-4
+    assert sharded.done["evaluate/2"].summary["kl"] == pytest.approx(
+        single.done["evaluate/2"].summary["kl"], abs=1e-3
+    )
+
+
 @pytest.mark.vllm
 def test_a_zero_3_export_loads_in_stock_vllm_with_its_tokenizer_and_template(project, monkeypatch):
     project.baton("run", "pipeline.yaml", *ZERO_3, "generate.engine=vllm", "iterations=2")

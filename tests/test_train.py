@@ -10,7 +10,6 @@ import transformers
 from stages.core.errors import StageError
 from stages.core.job import execute
 from stages.core.run import Run
-from stages.core.tables import REFERENCE
 from stages.core.worker import create_stage
 from stages.generate import stage as generate_stage
 from stages.generate.transformers_engine import TransformersEngine
@@ -21,7 +20,7 @@ from stages.train.ranks import Ranks
 from stages.train.trainer import Trainer
 from tests.support import plain, tiny
 from tests.support.gradients import make_config
-from tests.support.project import digests, policy_folder, rows, trainer_state, weights
+from tests.support.project import digests, policy_folder, reference_gap, rows, trainer_state, weights
 
 
 def triples(plan, iteration):
@@ -34,13 +33,6 @@ def triples(plan, iteration):
         )
         for pair in rows(plan, "pairs", iteration)
     ]
-
-
-def test_the_loop_learns_a_reward(project):
-    plan = project.run(
-        "iterations=4", "data.eval=eval.jsonl", "evaluate.samples_per_prompt=4", "train.epochs=2"
-    )
-    assert plan.done["evaluate/4"].summary["reward_change_interval"][0] > 0.5
 
 
 @pytest.mark.parametrize("reference", ["initial", "previous"])
@@ -192,12 +184,8 @@ def test_the_reference_does_not_move_on_resume(project, monkeypatch, reference, 
     assert project.made == ["train/2"] and digests(resumed) == digests(whole)
     stored = resumed.done[f"reference/2/policy-{version}"]
     assert stored.summary["reference"] == resumed.run.policy_digest(resumed.done.get(f"train/{version - 1}"))
-    samples = {row["sample_id"]: row for row in rows(resumed, "rollouts", 2)}
-    probes = [
-        samples[row["sample_id"]] | {"sampler_logprobs": row["reference_logprobs"]}
-        for row in REFERENCE.rows(resumed.run.store, stored)
-    ]
-    assert plain.largest_gap(plain.load(policy_folder(resumed, version)), probes) < 1e-5
+    declared = plain.load(policy_folder(resumed, version))
+    assert reference_gap(resumed, stored.name, rows(resumed, "rollouts", 2), declared) < 1e-5
 
 
 def test_updates_too_small_for_bf16_add_up_across_iterations(project, tmp_path):

@@ -8,6 +8,7 @@ from stages.generate.vllm_engine import VllmEngine
 from tests.support import plain
 from tests.support.project import policy_folder, rows
 from tests.test_generate import EngineContract
+from tests.test_lora import AdapterContract
 
 pytestmark = pytest.mark.vllm
 
@@ -30,7 +31,7 @@ def _one_small_engine_at_a_time(monkeypatch):
     torch.set_num_threads(1)
 
 
-class TestVllmEngine(EngineContract):
+class TestVllmEngine(EngineContract, AdapterContract):
     engine, engine_class = "vllm", VllmEngine
 
 

@@ -136,6 +136,9 @@ def _load(
             f"Missing tensors: {_some(missing - new)}. "
             f"Unused tensors: {_some(report['unexpected_keys'])}."
         )
+    for name, weight in model.named_parameters():
+        if is_head(name):  # a product with one row rounds by its address, and a mapped file's is arbitrary
+            weight.data = weight.data.clone()
     for module in model.modules():
         _zero_noise(module)
         if isinstance(module, nn.Dropout):

@@ -1,5 +1,6 @@
 """The maths done the slow, obvious way, with none of the product's code."""
 
+import peft
 import torch
 import transformers
 
@@ -7,6 +8,10 @@ import transformers
 def load(folder):
     auto_class = transformers.AutoModelForCausalLM
     return auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def load_adapted(base, adapter):
+    return peft.PeftModel.from_pretrained(load(base), str(adapter)).eval()
 
 
 def token_logprobs(model, prompt, response, temperature=1.0):

@@ -1,6 +1,7 @@
 """A user's folder with a config, data and a reward function, and ways to run it."""
 
 import json
+import random
 import signal
 import subprocess
 import sys
@@ -13,8 +14,10 @@ from stages.core.config_file import load_config
 from stages.core.job import execute
 from stages.core.plan import Plan
 from stages.core.run import Run
+from stages.core.tables import REFERENCE
 from stages.core.worker import create_stage
 from stages.report.export_rows import table_rows
+from tests.support import plain
 
 CHECKOUT = Path(__file__).parents[2]
 BATON = [sys.executable, str(CHECKOUT / "orchestrate.py")]
@@ -34,6 +37,10 @@ def vowels(completions, **columns):
     return [sum(letter in "aeiou" for letter in text) + sum(map(ord, text)) % 7 / 100 for text in texts]
 """
 WORDS = "cat dog owl hen fox elk bee ant yak emu pig rat eel cod ram bat".split()  # noqa: SIM905
+HELD_OUT = ("data.eval=eval.jsonl", "evaluate.samples_per_prompt=4")
+# Overrides: train on pairs.jsonl, where vowels beat consonants, or on completions.jsonl, which has both.
+OFFLINE = ("generate=null", "score=null", "data.train=pairs.jsonl")
+STORED = ("generate=null", "data.train=completions.jsonl")
 
 
 class Project:
@@ -46,7 +53,21 @@ class Project:
             "train.jsonl", [{"prompt": f"the {word}" + " ran" * (n % 3)} for n, word in enumerate(WORDS)]
         )
         self.write_rows("eval.jsonl", [{"prompt": f"a {word}"} for word in WORDS])
+        self._write_responses()
         self.made = []
+
+    def _write_responses(self):
+        draw = random.Random(0)
+        texts = [
+            ["".join(draw.choices(letters, k=draw.randint(3, 6))) for letters in ("hjklm", "aeiou", "cdfg")]
+            for _ in range(90)
+        ]
+        self.write_rows(
+            "pairs.jsonl", [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in texts]
+        )
+        self.write_rows(
+            "completions.jsonl", [{"prompt": prompt, "completions": both} for prompt, *both in texts]
+        )
 
     def write(self, name, text):
         (self.folder / name).write_text(text)
@@ -113,6 +134,19 @@ def policy_folder(plan, version):
 
 def weights(plan, version):
     return load_file(policy_folder(plan, version) / "model.safetensors")
+
+
+def progress(plan, iteration):
+    folder = plan.run.store.local_folder(plan.done[f"train/{iteration}"], "state")
+    return json.loads((folder / "progress.json").read_text())
+
+
+def reference_gap(plan, step, rollouts, model, temperature=1.0):
+    """Between the reference log-probs that `step` stored and this model's."""
+    samples = {row["sample_id"]: row for row in rollouts}
+    stored = REFERENCE.rows(plan.run.store, plan.done[step])
+    probes = [samples[row["sample_id"]] | {"sampler_logprobs": row["reference_logprobs"]} for row in stored]
+    return plain.largest_gap(model, probes, temperature)
 
 
 def trainer_state(plan, iteration):

@@ -68,10 +68,21 @@ class Zero:
         value = value.to(self.ranks.device)
         if not self.is_sharded:
             self.read(parameter, slot).copy_(value)
+        elif hasattr(parameter, "ds_shape"):
+            self._write_own_part(parameter, slot, value)
         elif slot == "master":
             fragments.safe_set_full_fp32_param(parameter, value)
         else:
             fragments.safe_set_full_optimizer_state(parameter, value, slot)
+
+    def _write_own_part(self, parameter: nn.Parameter, slot: Slot, value: Tensor) -> None:
+        """ZeRO-3's setters for whole tensors fail on one that the ranks do not divide evenly."""
+        padded = nn.functional.pad(value.flatten(), (0, -value.numel() % self.ranks.count))
+        part = padded.view(self.ranks.count, -1)[self.ranks.rank]
+        if slot == "master":
+            fragments.safe_set_local_fp32_param(parameter, part)
+        else:
+            fragments.safe_set_local_optimizer_state(parameter, part, slot)
 
     def use_masters(self) -> None:
         # Every stage hands its masters to the model at the end of a step, and has no other public way to.

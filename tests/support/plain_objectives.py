@@ -1,0 +1,101 @@
+"""Every objective written out the slow, obvious way, with none of the product's code.
+
+Each gives the mean loss of groups of samples, whose `logprobs`, `values` or `score` come from a plain pass.
+"""
+
+import torch
+
+
+def _flat(groups):
+    return [one for group in groups for one in group]
+
+
+def _pairs(groups):
+    return [(group[0], other) for group in groups for other in group[1:]]
+
+
+def _clipped(ratio, advantage, low, high):
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+
+
+def _truncated(log_weight, cap):
+    return 1.0 if cap is None else log_weight.exp().clamp(max=cap)
+
+
+def dpo(groups, c):
+    losses = []
+    for high, low in _pairs(groups):
+        if c.loss == "simpo":
+            z = c.beta * (high.logprobs.mean() - low.logprobs.mean()) - c.simpo_margin
+        else:
+            z = c.beta * ((high.logprobs - high.reference).sum() - (low.logprobs - low.reference).sum())
+        right, wrong = (
+            ((s * z / c.beta - 1 / (2 * c.beta)) ** 2 if c.loss == "ipo" else -(s * z).sigmoid().log())
+            for s in (1, -1)
+        )
+        losses.append(
+            (1 - c.label_smoothing) * right + c.label_smoothing * wrong - c.nll_weight * high.logprobs.mean()
+        )
+    return torch.stack(losses).mean()
+
+
+def reward_model(groups, c):
+    return torch.stack([-(high.score - low.score).sigmoid().log() for high, low in _pairs(groups)]).mean()
+
+
+def sft(groups, c):
+    return -torch.cat([one.logprobs[one.trained] for one in _flat(groups)]).mean()
+
+
+def best_of_k(groups, c):
+    return -torch.stack([one.logprobs.sum() for one in _flat(groups)]).mean()
+
+
+def rloo(groups, c):
+    losses = []
+    for group in groups:
+        rewards = [one.reward - c.kl_coef * (one.start - one.reference).sum() for one in group]
+        for one, reward in zip(group, rewards, strict=True):
+            advantage = reward - (sum(rewards) - reward) / (len(group) - 1)
+            loss = _clipped((one.logprobs - one.old).sum().exp(), advantage, c.clip_range, c.clip_range)
+            losses.append(loss * _truncated((one.start - one.sampler).sum(), c.importance_cap))
+    return torch.stack(losses).mean()
+
+
+def grpo(groups, c):
+    losses = []
+    for group in groups:
+        rewards = torch.tensor([one.reward for one in group])
+        for one, advantage in zip(group, (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
+            ratio, back = (one.logprobs - one.old).exp(), one.reference - one.logprobs
+            loss = _clipped(ratio, advantage, c.clip_range, c.clip_range_high or c.clip_range)
+            kl = (back.exp() - back - 1) * (ratio if c.kl_bias_correction else 1)
+            losses.append(loss * _truncated(one.start - one.sampler, c.importance_cap) + c.kl_coef * kl)
+    return (
+        torch.cat(losses).mean()
+        if c.average_over == "tokens"
+        else sum(loss.mean() for loss in losses) / len(losses)
+    )
+
+
+def ppo(groups, c):
+    samples, advantages = _flat(groups), []
+    for one in samples:
+        d, values = one.start - one.reference, one.values.detach()
+        rewards = -c.kl_coef * {"kl": d, "abs": d.abs(), "mse": d * d / 2}[c.kl_penalty]
+        rewards[-1] += one.reward
+        deltas = rewards + c.gamma * torch.cat([values[1:], torch.zeros(1)]) - values
+        decay = (c.gamma * c.gae_lambda) ** torch.arange(len(d))
+        advantages.append(torch.stack([(deltas[t:] * decay[: len(d) - t]).sum() for t in range(len(d))]))
+    advantage = torch.cat(advantages)
+    logprobs, old, start, sampler, values, old_values = (
+        torch.cat([getattr(one, name) for one in samples])
+        for name in ("logprobs", "old", "start", "sampler", "values", "old_values")
+    )
+    returns = advantage + values.detach()
+    if c.whiten_advantages:
+        advantage = (advantage - advantage.mean()) / (advantage.var() + 1e-8).sqrt()
+    policy = _clipped((logprobs - old).exp(), advantage, c.clip_range, c.clip_range)
+    held = old_values + (values - old_values).clamp(-c.value_clip_range, c.value_clip_range)
+    value = torch.maximum((values - returns) ** 2, (held - returns) ** 2) / 2
+    return (policy * _truncated(start - sampler, c.importance_cap)).mean() + c.value_coef * value.mean()
