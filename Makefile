@@ -15,7 +15,7 @@ run: .venv/.run $(if $(WANTS_DEEPSPEED),.venv/.deepspeed)
 
 # make test ARGS="-k packing"
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

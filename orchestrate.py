@@ -39,7 +39,7 @@ def init(
     files = write_recipe(recipe, folder)
     for file in files:
         print(f"Wrote {file}")
-    configs = [folder / name for name in ("sft.yaml", "pipeline.yaml") if folder / name in files]
+    configs = [folder / name for name in ("sft.yaml", "prm.yaml", "pipeline.yaml") if folder / name in files]
     print("Next: " + " && ".join(f"baton run {config}" for config in configs))
 
 
@@ -101,7 +101,8 @@ def status(
 def export(
     run_dir: RunDir,
     what: Annotated[
-        str, typer.Argument(help="prompts, rollouts, scores, pairs, selected, metrics, model or adapter.")
+        str,
+        typer.Argument(help="prompts, rollouts, scores, pairs, selected, steps, metrics, model or adapter."),
     ],
     to: Annotated[Path, typer.Option(help="A .jsonl, .parquet or .csv file; for a model, a new folder.")],
     iteration: Iteration = None,

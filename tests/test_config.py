@@ -23,7 +23,8 @@ SMALLEST = "run_dir: run\nmodel: some/name\ndata: {train: a.jsonl}\ngenerate:\n"
         ),
         (
             "score.scorers.0.kind=pyton",
-            "score.scorers.0.kind: 'pyton' is not one of reward_model, python, implicit. Did you",
+            "score.scorers.0.kind: 'pyton' is not one of reward_model, python, "
+            "implicit, prm, math, judge. Did you",
         ),
         ("score.scorers.1.weight=2", "'1' is not a position in a list of 1"),
         (
@@ -32,7 +33,7 @@ SMALLEST = "run_dir: run\nmodel: some/name\ndata: {train: a.jsonl}\ngenerate:\n"
         ),
         (
             "generate.engine=vlm",
-            "generate.engine: 'vlm' is not one of auto, vllm, transformers. Did you mean vllm?",
+            "generate.engine: 'vlm' is not one of auto, vllm, transformers, server. Did you mean vllm?",
         ),
         ("train.beta=0", "train.beta: should be greater than 0"),
         ("train.beta=.nan", "train.beta: should be a finite number"),
@@ -52,7 +53,8 @@ SMALLEST = "run_dir: run\nmodel: some/name\ndata: {train: a.jsonl}\ngenerate:\n"
         ("run_dir=s3://me:secret@bucket/run", "run_dir: a URL must not hold a password"),
         (
             "train.algorithm=gpro",
-            "train.algorithm: 'gpro' is not one of dpo, ppo, rloo, grpo, best_of_k, sft, reward_model. Did",
+            "train.algorithm: 'gpro' is not one of dpo, ppo, rloo, grpo, best_of_k, sft, "
+            "reward_model, prm. Did you mean grpo?",
         ),
         ("train.vf_coef=1", "Did you mean train.value_coef?"),
         ("train.lora.r=8", "train.lora.r: unknown key. Did you mean train.lora.rank?"),

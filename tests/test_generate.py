@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerFast
 from stages.core.errors import InputError, StageError
 from stages.generate import serving
 from stages.generate.engine import Request, Sampling
-from stages.generate.text import decode_continuation
 from stages.generate.transformers_engine import TransformersEngine
 from stages.models.sampling import Distribution
+from stages.models.text import decode_continuation
 from tests.support import plain, tiny
 from tests.support.project import policy_folder, rows
 

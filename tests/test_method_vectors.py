@@ -12,17 +12,24 @@ import torch
 from stages.build.builders import build_advantages, build_pairs, build_winners
 from stages.build.consistency import consistency
 from stages.build.pairing import Candidate
+from stages.build.step_labels import monte_carlo_label
 from stages.core.config.score import ScoreConfig
+from stages.core.solutions import REDUCTIONS
+from stages.evaluate import selection
+from stages.evaluate.step_metrics import prr, step_metrics
 from stages.generate.engine import Sampling
 from stages.generate.transformers_engine import TransformersEngine
 from stages.models.head import pick_logprobs
+from stages.models.prm_format import PrmFormat, StepEncoder
 from stages.models.sampling import Distribution
 from stages.score.implicit import implicit_rewards
 from stages.score.rewards import reward_row
 from stages.train.examples import Example, Pair, Response
 from stages.train.objectives import OBJECTIVES, ppo
 from stages.train.objectives.kl import kl_figures
+from stages.train.step_inputs import step_examples, step_probabilities
 from stages.train.tally import means, tally
+from tests.support import tiny
 from tests.support.gradients import make_config
 
 LINES = Path(__file__).with_name("method_vectors.jsonl").read_text().splitlines()
@@ -77,7 +84,7 @@ def built(builder, group, algorithm="dpo", **build):
 
 def test_every_case_has_a_test():
     source = Path(__file__).read_text()
-    assert len(CASES) == 20 and all(f'@cases("{case["function"]}")' in source for case in CASES.values())
+    assert len(CASES) == 25 and all(f'@cases("{case["function"]}")' in source for case in CASES.values())
 
 
 @cases("sequence_logprob")
@@ -330,3 +337,67 @@ def test_best_of_k(given, expected):
     examples = [Example([0], [Response(str(n), tokens)]) for n, tokens in enumerate(logprobs)]
     found = step(objective("best_of_k"), examples, [details(leaf(tokens)) for tokens in logprobs])
     assert found["loss"] == close(expected["loss"])
+
+
+def prm_step(labels, odds, cut):
+    """Each step is the one token `x`, and the marker the one token `.`."""
+    solution = {"sample_id": "s", "prompt_id": "p", "steps": ["x"] * len(labels), "labels": labels}
+    encoder = StepEncoder(PrmFormat(marker="."), tiny.make_tokenizer())
+    examples, (kept,) = step_examples(
+        [solution], {"p": {"prompt_json": '"q"'}}, encoder, 99, cut=cut, whole=False
+    )
+    outputs = [leaf([value for own in odds for value in (99.0, own)])]
+    return (
+        kept["labels"],
+        step_probabilities(examples, outputs)["s"],
+        step(objective("prm"), examples, outputs)["loss"],
+    )
+
+
+@cases("prm_loss")
+def test_prm_loss(given, expected):
+    odds = [plus - minus for minus, plus in given["logits_minus_plus"]]
+    labels, probabilities, loss = prm_step([float(label == 1) for label in given["labels"]], odds, cut=True)
+    assert labels == [*expected["targets"], None]
+    assert (probabilities, loss) == (close(expected["step_probs"]), close(expected["loss"]))
+
+
+@cases("prm_select")
+def test_reductions_and_votes(given, expected):
+    for name, reduce in REDUCTIONS.items():
+        own, scores = expected[name.removesuffix("uct")], list(map(reduce, given["step_probs"]))
+        attempts = [selection.Attempt(False, *both) for both in zip(given["answers"], scores, strict=True)]
+        assert scores == close(own["scores"])
+        assert selection.best_of(attempts).answer == own["best_of_n"]
+        assert selection.weighted_vote(attempts).answer == own["weighted_vote"]
+        assert selection.majority_vote(attempts).answer == expected["majority_vote"]
+
+
+@cases("prm_metrics")
+def test_step_metrics(given, expected):
+    probabilities = torch.tensor(given["logits_minus_plus"]).softmax(-1)[:, 1].tolist()
+    found = step_metrics([{"probabilities": probabilities, "labels": given["labels"], "is_correct": False}])
+    right = {name: value for name, value in expected.items() if not name.endswith("upstream_bug")}
+    assert {name: found[name] for name in right} == close(right)
+
+
+@cases("prr")
+def test_prr(given, expected):
+    both = zip(given["step_probs"], given["correct"], strict=True)
+    rows = [
+        {"probabilities": own, "labels": [1] * len(own), "is_correct": bool(right)} for own, right in both
+    ]
+    assert step_metrics(rows)["prr"] == close(expected["prr"])
+    assert prr(expected["uncertainty"], [True] * 6) is None and prr([0.5] * 6, given["correct"]) == close(0)
+
+
+@cases("monte_carlo_labels")
+def test_monte_carlo_labels(given, expected):
+    odds = torch.tensor(given["step_probs"], dtype=torch.float64).logit().tolist()
+    for kind in ("soft", "hard"):
+        rewards = [[float(answer == given["gold"]) for answer in own] for own in given["rollout_answers"]]
+        labels = [monte_carlo_label([*own, None], soft=kind == "soft") for own in rewards]
+        assert (labels, prm_step(labels, odds, cut=False)[2]) == (
+            expected[kind],
+            close(expected[f"mean_bce_{kind}"]),
+        )

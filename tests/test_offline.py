@@ -194,3 +194,32 @@ class TestChains:
                 project.plan(f"model={name}")
         project.run(*options, "iterations=3")
         assert not project.plan("model=sft").done
+
+    def test_what_would_change_its_meaning_or_is_no_policy_is_refused(self, project):
+        project.run(*OFFLINE, "train.algorithm=reward_model", "run_dir=rm", "data.eval_share=0.2")
+        with pytest.raises(InputError, match="a reward model or classifier, and not a language model"):
+            project.run("model=rm")
+        with pytest.raises(InputError, match="is this run itself"):
+            project.plan("model=./rm@1", "run_dir=rm")
+        project.plan(
+            *OFFLINE, "train.algorithm=reward_model", "run_dir=rm", "data.eval_share=0.2", "iterations=2"
+        ).run.save()
+        with pytest.raises(InputError, match="its best policy may change"):
+            project.plan("model=rm@best")
+
+
+def test_a_changed_length_limit_reaches_stored_completions(project):
+    for limit in ("null", "10", "null"):
+        reused, fresh = (
+            project.run(*STORED, f"train.max_length={limit}", f"run_dir={name}")
+            for name in ("run", f"to-{limit}")
+        )
+        assert digests(reused) == digests(fresh) and (
+            "over_max_length" in reused.done["build/0"].rows.dropped
+        ) == (limit == "10")
+
+
+def test_a_run_that_is_shortened_says_that_it_left_rows_unused(project):
+    options = (*OFFLINE, "data.prompts_per_iteration=null")
+    project.run(*options, "iterations=3", until="train/0")
+    assert "used 30 of its 90 rows" in project.baton("run", "pipeline.yaml", *options)

@@ -183,3 +183,30 @@ def test_a_bad_row_is_refused_by_file_and_line(project, base, row, message):
 def test_a_share_that_leaves_one_side_empty_is_refused(project):
     with pytest.raises(InputError, match=r"data.eval_share: .* no held-out row"):
         project.run(*OFFLINE, "data.eval_share=0.00001")
+
+
+def test_sft_and_sampling_hold_out_the_same_conversations(project):
+    project.write_rows(
+        "chats.jsonl", [{"messages": turns("q" * n, "x", "r", "y"), "n": n} for n in range(1, 30)]
+    )
+    options = ("data.train=chats.jsonl", "data.eval_share=0.3", CHAT)
+    plans = (project.run(*base, *options, until="prepare/eval") for base in ((*OFFLINE, SFT), ()))
+    first, second = ([row["n"] for row in rows(plan, "prompts", policy=0)] for plan in plans)
+    assert first == second and len(first) > 3
+
+
+def test_a_prompt_that_is_given_twice_is_taken_whole_and_must_agree(project):
+    system = [{"role": "system", "content": "be"}, *turns("hi")]
+    data = [
+        {"prompt": system, "chosen": turns("hi", "yo"), "rejected": turns("hi", "no")},
+        {"prompt": "hi", "chosen": transcript("hi", "yo"), "rejected": transcript("hi", "no").lstrip()},
+        {"prompt": "other", "chosen": turns("hi", "yo"), "rejected": turns("hi", "no")},
+    ]
+    plan = sliced(project, data, CHAT)
+    assert [row["prompt"] for row in rows(plan, "prompts")] == [system, turns("hi")]
+    assert {row["completion"] for row in rows(plan, "rollouts")} == {"yo", "no"}
+    assert plan.done["prepare/train"].rows.dropped == {"different_prompts": 1}
+
+
+def test_a_file_of_stored_completions_can_supply_prompts_to_sample_from(project):
+    assert len(rows(project.run("data.train=completions.jsonl", until="generate/0"), "rollouts")) == 32

@@ -83,16 +83,14 @@ def _locate(location: Iterable[str | int]) -> tuple[type[Section], list[str]]:
         if path == ["train"] and section is Config and part in ALGORITHMS:
             section = ALGORITHMS[part]
             continue
-        if path == ["train", "lora"]:
-            section = LoraConfig
-        elif len(path) == 1:
-            section = _subsection(path[0]) or section
+        if path and path[-1] in section.model_fields:
+            section = _subsection(section, path[-1]) or section
         path.append(part)
     return section, path
 
 
-def _subsection(key: str) -> type[Section] | None:
-    annotation = Config.model_fields[key].annotation
+def _subsection(section: type[Section], key: str) -> type[Section] | None:
+    annotation = section.model_fields[key].annotation
     options = (annotation, *get_args(annotation))
     return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, Section)), None)
 
@@ -100,7 +98,7 @@ def _subsection(key: str) -> type[Section] | None:
 def _all_keys() -> Iterator[str]:
     for key in Config.model_fields:
         yield key
-        if section := _subsection(key):
+        if section := _subsection(Config, key):
             yield from (f"{key}.{inner}" for inner in section.model_fields)
     yield from dict.fromkeys(
         f"train.{key}" for section in ALGORITHMS.values() for key in section.model_fields

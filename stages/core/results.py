@@ -36,6 +36,10 @@ def policy_of_run(source: str) -> tuple[Location, tuple[str, Pin] | None]:
     config = run.config
     if config.train is None:
         raise InputError(f"{run_dir} trains no model")
+    if source.endswith("@best") and len(plan.done) < len(plan.steps):
+        raise InputError(
+            f"{run_dir} is not finished, so its best policy may change. Finish it, or name RUN@N"
+        )
     version = policy_version(plan, source[len(run_dir) + 1 :]) if source != run_dir else config.iterations
     if version == 0:
         raise InputError(f"{source} is the model that the run started from; name that: {config.model}")

@@ -56,8 +56,8 @@ def stage_flags(step: Step) -> list[str]:
 def _supports(step: Step, stage: str, iteration: int | None, policy: int | None, plan: Plan) -> bool:
     if step.kind == "prepare":
         return stage in ("generate", "evaluate") or plan.run.config.generate is None
-    if step.kind == "slice" and iteration is not None:
-        return step.iteration == iteration
+    if step.kind == "slice":
+        return step.held_out if iteration is None else step.iteration == iteration
     # A policy's figures include its change from policy 0.
     return stage == "evaluate" and step.policy in (0, policy) and step.stage != "evaluate"
 
@@ -89,4 +89,11 @@ def _ranges(steps: list[Step]) -> str:
         "--iteration": [step.iteration for step in steps if step.iteration is not None],
         "--policy": [step.policy for step in steps if step.policy is not None],
     }
-    return " and ".join(f"{flag} 0 to {max(values)}" for flag, values in found.items() if values)
+    spans = {
+        flag: f"0 to {max(values)}"
+        if len(set(values)) > max(values)
+        else ", ".join(map(str, sorted(set(values))))
+        for flag, values in found.items()
+        if values
+    }
+    return " and ".join(f"{flag} {span}" for flag, span in spans.items())

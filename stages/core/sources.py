@@ -10,7 +10,12 @@ from pydantic import BaseModel
 from stages.core.adapters import ADAPTER_CONFIG, base_named_by, merged_folder
 from stages.core.config import Config
 from stages.core.config.fields import without_policy
-from stages.core.config.score import ImplicitScorerConfig, RewardModelConfig
+from stages.core.config.score import (
+    ImplicitScorerConfig,
+    PrmScorerConfig,
+    PythonScorerConfig,
+    RewardModelConfig,
+)
 from stages.core.config.train import PpoConfig
 from stages.core.errors import InputError
 from stages.core.hashing import digest_bytes, digest_json, digest_stream
@@ -37,6 +42,8 @@ def pin_sources(config: Config, known: Mapping[str, Pin]) -> dict[str, Pin]:
     scorers = {scorer.file: scorer for scorer in config.score.python_scorers} if config.score else {}
     for key, kind, source in _sources(config):
         try:
+            if kind == "model" and _is_same_place(without_policy(source), config.run_dir):
+                raise InputError(f"{source} is this run itself. To start from it, give run_dir a new name.")
             pins[source] = _pin(kind, source, known.get(source))
             if source in scorers:
                 pins[source] = Pin(digest=digest_sources(scorers[source]))
@@ -71,22 +78,25 @@ def model_folder(source: str, pin: Pin, *, weights: bool = True, trust_remote_co
     if is_on_hub(source):
         from huggingface_hub import snapshot_download
 
-        return Path(
-            snapshot_download(
-                source.partition("@")[0],
-                revision=pin.digest,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*", "consolidated*"],
-            )
+        name, ignored = source.partition("@")[0], ["*/*", "consolidated*"]
+        local = Path(
+            snapshot_download(name, revision=pin.digest, allow_patterns=patterns, ignore_patterns=ignored)
         )
-    folder = Location.parse(pin.folder or source)
-    if _pin_files("model", folder, pin, pin.base).digest != pin.digest:
-        raise changed_during_run(source)
-    local = _local_copy(folder, pin, _SMALL_FILES + _WEIGHT_FILES if pin.base else patterns)
+    else:
+        folder = Location.parse(pin.folder or source)
+        if _pin_files("model", folder, pin, pin.base).digest != pin.digest:
+            raise changed_during_run(source)
+        local = _local_copy(folder, pin, patterns)
     if pin.base is None:
         return local
     base = model_folder(*pin.base, weights=weights, trust_remote_code=trust_remote_code)
-    return merged_folder(base, local, pin.digest, weights=weights, trust_remote_code=trust_remote_code)
+    return merged_folder(
+        base,
+        local,
+        digest_json([pin.digest, pin.base[1].digest]),
+        weights=weights,
+        trust_remote_code=trust_remote_code,
+    )
 
 
 def _local_copy(folder: Location, pin: Pin, patterns: list[str]) -> Path:
@@ -117,7 +127,9 @@ def _sources(config: Config) -> Iterator[tuple[str, SourceKind, str]]:
             yield f"{key}.model", "model", scorer.model
         elif isinstance(scorer, ImplicitScorerConfig):
             yield f"{key}.reference", "model", scorer.reference
-        else:
+        elif isinstance(scorer, PrmScorerConfig):
+            yield f"{key}.model", "model", scorer.model
+        elif isinstance(scorer, PythonScorerConfig):
             yield f"{key}.function", "file", scorer.file
     if isinstance(config.train, PpoConfig) and config.train.critic:
         yield "train.critic", "model", config.train.critic
@@ -132,7 +144,7 @@ def _template(section: str, setting: str) -> Iterator[tuple[str, SourceKind, str
 def _pin(kind: SourceKind, source: str, known: Pin | None) -> Pin:
     if kind == "model" and is_on_hub(source):
         # A run keeps the commit it started with, wherever the branch moves.
-        return known or Pin(digest=_hub_commit(source))
+        return known or _pin_on_hub(source)
     location = Location.parse(source)
     if kind == "file":
         return _pin_files(kind, location, known)
@@ -185,18 +197,31 @@ def _digest(file: Location) -> str:
         return digest_stream(stream)
 
 
-def _hub_commit(source: str) -> str:
+def _pin_on_hub(source: str) -> Pin:
     from huggingface_hub import hf_hub_download
 
     name, _, revision = source.partition("@")
-    try:
-        # Falls back on the local cache without a network. A snapshot's folder is named after its commit.
-        return Path(hf_hub_download(name, "config.json", revision=revision or None)).parent.name
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{source} is not a folder beside the config, and the Hugging Face hub did not serve it: {reason}"
-        ) from None
+    reasons = []
+    for file in ("config.json", ADAPTER_CONFIG):
+        try:
+            # Falls back on the local cache without a network. A snapshot's folder is named after its commit.
+            snapshot = Path(hf_hub_download(name, file, revision=revision or None)).parent
+        except (OSError, ValueError) as error:
+            reasons.append(str(error).strip().partition("\n")[0])
+            continue
+        base = base_named_by(Location.parse(str(snapshot))) if file == ADAPTER_CONFIG else None
+        if base and base.partition("@")[0] == name:
+            raise InputError(f"the adapter {source} names itself as its base")
+        return Pin(digest=snapshot.name, base=(base, _pin("model", base, None)) if base else None)
+    raise InputError(
+        f"{source} is not a folder beside the config, and the Hugging Face hub did not serve it: {reasons[0]}"
+    )
+
+
+def _is_same_place(source: str, run_dir: str) -> bool:
+    if "://" in source + run_dir or is_on_hub(source):
+        return source.rstrip("/") == run_dir.rstrip("/")
+    return Path(source).resolve() == Path(run_dir).resolve()
 
 
 def is_on_hub(source: str) -> bool:

@@ -9,9 +9,25 @@ from stages.core.config.fields import Section
 STAGES = ("prepare", "generate", "score", "build", "train", "evaluate")
 
 Kind = Literal[
-    "prepare", "slice", "generate", "scorer", "score", "build", "reference", "train", "validate", "evaluate"
+    "prepare",
+    "slice",
+    "generate",
+    "prefixes",
+    "scorer",
+    "score",
+    "build",
+    "reference",
+    "train",
+    "validate",
+    "evaluate",
 ]
-_STAGE_OF = {"slice": "prepare", "scorer": "score", "reference": "train", "validate": "train"}
+_STAGE_OF = {
+    "slice": "prepare",
+    "prefixes": "generate",
+    "scorer": "score",
+    "reference": "train",
+    "validate": "train",
+}
 
 
 class Need(BaseModel):
@@ -27,6 +43,7 @@ class Step(BaseModel):
     iteration: int | None = None  # set on the steps of the training loop
     policy: int | None = None  # set on the steps that evaluate a policy
     held_out: bool = False
+    continues: bool = False  # it samples or scores continuations of solutions' prefixes
     needs: dict[str, Need] = {}
     settings: dict[str, Any] = {}  # in full, for the manifest
     keyed: dict[str, Any] = {}  # those that go into the key
@@ -37,13 +54,10 @@ class Step(BaseModel):
 
 
 def step_settings(section: Section | None, omit: tuple[str, ...] = (), **more: Any) -> dict[str, Any]:
-    """A step's `settings` and `keyed`.
-
-    Defaults and None stay out of the key, so a release that adds a setting leaves old keys as they are.
-    """
+    """A step's `settings` and `keyed`. None stays out of the key, as defaults do."""
     settings, keyed = {}, {}
     if section is not None:
         settings = section.model_dump(exclude=set(omit))
-        keyed = section.model_dump(exclude={*omit, *section.UNKEYED}, exclude_defaults=True)
+        keyed = section.keyed(omit)
     given = {name: value for name, value in more.items() if value is not None}
     return {"settings": settings | more, "keyed": keyed | given}

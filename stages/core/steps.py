@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from stages.core.config import Config
-from stages.core.config.score import ImplicitScorerConfig, RewardModelConfig, ScorerConfig
+from stages.core.config.pipeline import StepLabelsConfig
+from stages.core.config.score import (
+    ImplicitScorerConfig,
+    PrmScorerConfig,
+    PythonScorerConfig,
+    RewardModelConfig,
+    ScorerConfig,
+)
 from stages.core.config.train import PpoConfig
 from stages.core.run import Run
 from stages.core.step import Kind, Need, Step, step_settings
@@ -16,11 +23,15 @@ def list_steps(run: Run) -> list[Step]:
     steps = [_prepare(run, held_out=False)]
     if config.data.has_held_out:
         steps.append(_prepare(run, held_out=True))
-    steps += _evaluation(run, 0)
+    first = list(_evaluation(run, 0))
+    # A PRM's figures include a baseline that is fitted to the first iteration's labels.
+    waiting = [first.pop()] if first and "steps" in first[-1].needs and first[-1].kind == "evaluate" else []
+    steps += first
     for iteration in range(config.iterations):
         steps += _samples_and_scores(run, iteration, held_out=False)
         if config.build:
             steps.append(_build(run, iteration, held_out=False))
+        steps += waiting if iteration == 0 else []
         if config.train:
             steps += _training(run, iteration)
             steps += _evaluation(run, iteration + 1)
@@ -37,15 +48,19 @@ def built_step(config: Config, index: int, held_out: bool = False) -> str:
     return _name("build" if config.build else "slice", index, held_out)
 
 
-def _name(kind: str, index: int, held_out: bool) -> str:
-    return f"eval-{kind}/{index}" if held_out else f"{kind}/{index}"
+def _name(kind: str, index: int, held_out: bool, continues: bool = False) -> str:
+    return f"{'eval-' * held_out}{'prefix-' * continues}{kind}/{index}"
 
 
-def _step(kind: Kind, index: int, held_out: bool, needs: dict[str, Need], **fields: Any) -> Step:
+def _step(
+    kind: Kind, index: int, held_out: bool, needs: dict[str, Need], continues: bool = False, **fields: Any
+) -> Step:
     """`index` is the iteration, or on the held-out prompts the policy."""
-    name = _name(kind, index, held_out and kind not in ("validate", "evaluate"))
+    name = _name(kind, index, held_out and kind not in ("validate", "evaluate"), continues)
     place = {"policy": index, "held_out": True} if held_out else {"iteration": index}
-    return Step(kind=kind, needs=needs, **{"name": name, "shelf": name, **place, **fields})
+    return Step(
+        kind=kind, needs=needs, continues=continues, **{"name": name, "shelf": name, **place, **fields}
+    )
 
 
 def _template(run: Run, setting: str) -> str:
@@ -83,7 +98,7 @@ def _prepare(run: Run, held_out: bool) -> Step:
         max_new_tokens=config.generate and config.generate.max_new_tokens,
         shape=config.shape if is_offline else None,
         max_length=config.train.max_length if is_offline and config.train else None,
-        for_reward_model=(is_offline and config.trains_reward_model) or None,
+        for_reward_model=(is_offline and config.trains_scorer) or None,
     )
     return Step(kind="prepare", name=name, shelf=name, held_out=held_out, **settings)
 
@@ -91,38 +106,69 @@ def _prepare(run: Run, held_out: bool) -> Step:
 def _samples_and_scores(run: Run, index: int, held_out: bool) -> Iterator[Step]:
     config = run.config
     lag = 0 if held_out else config.staleness
-    version = max(0, index - lag) if config.trains_policy else 0
+    version = max(0, index - lag) if config.is_online else 0
     if config.generate:
         settings = step_settings(
             config.sampling_for(held_out),
             seed=config.seed,
             model=run.policy_digest(None),
             policy_version=version,
-            load_in_bits=_bits(config),
+            load_in_bits=_bits(config) if config.is_online else None,
+            chat_template=_template(run, config.data.chat_template) if config.generate.server else None,
         )
         yield _step("generate", index, held_out, _prompts(held_out) | _policy(version), **settings)
     else:
         yield _step("slice", index, held_out, _prompts(held_out), **step_settings(None, seed=config.seed))
+    rollouts = {"rollouts": Need(step=samples_step(config, index, held_out))}
+    yield from _scores(run, index, held_out, _prompts(held_out), rollouts)
+    if labels := config.step_labels:
+        yield from _continuations(run, index, held_out, rollouts, labels)
+
+
+def _continuations(
+    run: Run, index: int, held_out: bool, solutions: dict[str, Need], labels: StepLabelsConfig
+) -> Iterator[Step]:
+    """Each solution's prefixes go through the same workers as prompts do."""
+    config = run.config
+    sampling = config.sampling.model_copy(update={"samples_per_prompt": labels.continuations})
+    settings = step_settings(None, separator=labels.separator, max_new_tokens=sampling.max_new_tokens)
+    yield (prefixes := _step("prefixes", index, held_out, _prompts(held_out) | solutions, **settings))
+    prompts = {"prompts": Need(step=prefixes.name)}
+    settings = step_settings(sampling, seed=config.seed, model=run.policy_digest(None), policy_version=0)
+    yield (continued := _step("generate", index, held_out, prompts, continues=True, **settings))
+    yield from _scores(run, index, held_out, prompts, {"rollouts": Need(step=continued.name)}, continues=True)
+
+
+def _scores(
+    run: Run,
+    index: int,
+    held_out: bool,
+    prompts: dict[str, Need],
+    rollouts: dict[str, Need],
+    continues: bool = False,
+) -> Iterator[Step]:
+    """One artifact per scorer, so that a new weight or another scorer's edit reruns no model."""
+    config = run.config
     if config.score is None or not config.score.running(held_out):
         return
-
-    # One artifact per scorer, so that a new weight or another scorer's edit reruns no model.
-    rollouts = {"rollouts": Need(step=samples_step(config, index, held_out))}
     values = {}
     for scorer in config.score.running(held_out):
-        name = f"{_name('scorer', index, held_out)}/{scorer.title}"
+        name = f"{_name('scorer', index, held_out, continues)}/{scorer.title}"
         values[f"values/{scorer.title}"] = Need(step=name)
-        needs = _prompts(held_out) | rollouts
+        needs = prompts | rollouts
         if scorer.kind == "implicit":
-            needs |= _policy(version) | _policy(version - 1, "previous_policy")
-        yield _step("scorer", index, held_out, needs, name=name, **_scorer_settings(run, scorer))
+            needs |= _policy(index) | _policy(index - 1, "previous_policy")
+        yield _step("scorer", index, held_out, needs, continues, name=name, **_scorer_settings(run, scorer))
     weights = [[scorer.title, scorer.weight] for scorer in config.score.rewarding(held_out)]
-    settings = step_settings(config.score, omit=("scorers",), weights=weights)
-    yield _step("score", index, held_out, rollouts | values, **settings)
+    reductions = {
+        scorer.title: scorer.reduce for scorer in config.score.running(held_out) if scorer.kind == "prm"
+    }
+    settings = step_settings(config.score, omit=("scorers",), weights=weights, reductions=reductions or None)
+    yield _step("score", index, held_out, rollouts | values, continues, **settings)
 
 
 def _scorer_settings(run: Run, scorer: ScorerConfig) -> dict[str, Any]:
-    content: dict[str, Any]
+    content: dict[str, Any] = {}
     if isinstance(scorer, RewardModelConfig):
         content = {
             "model": run.pins[scorer.model].digest,
@@ -134,9 +180,11 @@ def _scorer_settings(run: Run, scorer: ScorerConfig) -> dict[str, Any]:
             "model": run.policy_digest(None),
             "load_in_bits": _bits(run.config),
         }
-    else:
+    elif isinstance(scorer, PrmScorerConfig):
+        content = {"model": run.pins[scorer.model].digest}
+    elif isinstance(scorer, PythonScorerConfig):
         content = {"function": scorer.function_name, "source": run.pins[scorer.file].digest}
-    return step_settings(scorer, omit=("name", "weight", "eval_only"), **content)
+    return step_settings(scorer, omit=("name", "weight", "eval_only", "reduce"), **content)
 
 
 def _keeps_history(config: Config) -> bool:
@@ -149,13 +197,18 @@ def _build(run: Run, index: int, held_out: bool) -> Step:
         "rollouts": Need(step=samples_step(config, index, held_out)),
         "scores": Need(step=_name("score", index, held_out)),
     }
+    if config.step_labels:
+        needs["prefixes"] = Need(step=_name("prefixes", index, held_out))
+        needs["continuations"] = Need(step=_name("generate", index, held_out, continues=True))
+        needs["continuation_scores"] = Need(step=_name("score", index, held_out, continues=True))
     if index and _keeps_history(config):
         needs |= {f"earlier_{table}": need for table, need in _built(config, index - 1).items()}
     settings = step_settings(
         config.build,
         seed=config.seed,
         max_length=train and train.max_length,
-        algorithm=train.algorithm if train and config.material != "pairs" else None,
+        algorithm=train.algorithm if train and config.material not in ("pairs", "steps") else None,
+        step_rewards=(isinstance(train, PpoConfig) and train.step_rewards) or None,
     )
     return _step("build", index, held_out, needs, **settings)
 
@@ -190,7 +243,7 @@ def _training(run: Run, iteration: int) -> Iterator[Step]:
     config, train = run.config, run.config.train
     assert train is not None
     version = iteration if train.loss_reference == "previous" else 0
-    needs = _built(config, iteration) | (_prompts(held_out=False) if config.trains_reward_model else {})
+    needs = _built(config, iteration) | (_prompts(held_out=False) if config.trains_scorer else {})
     if iteration:
         # Two optimizer states can export the same policy, so the whole artifact and its key count.
         needs["previous"] = Need(step=f"train/{iteration - 1}", lineage=True)
@@ -213,6 +266,7 @@ def _train_settings(run: Run) -> dict[str, Any]:
         seed=config.seed,
         model=run.policy_digest(None),
         temperature=config.logprob_temperature,
+        separator=config.step_labels and config.step_labels.separator,
         critic=critic and run.pins[critic].digest,
         # These are saved with the policy.
         chat_template=_template(run, config.data.chat_template),
@@ -230,6 +284,8 @@ def _evaluation(run: Run, policy: int) -> Iterator[Step]:
     if config.evaluates_by_loss:
         yield from _validation(run, policy)
         needs["losses"] = Need(step=f"validate/{policy}")
+        if config.material == "steps":  # to fit a baseline that sees only a step's position
+            needs |= _built(config, 0)
     else:
         yield from _samples_and_scores(run, policy, held_out=True)
         if config.score is None:
@@ -245,7 +301,9 @@ def _evaluation(run: Run, policy: int) -> Iterator[Step]:
                 )
             )
             needs["reference"] = Need(step=reference.name)
-    yield _step("evaluate", policy, True, needs, **step_settings(None, seed=config.seed))
+    yield _step(
+        "evaluate", policy, True, needs, **step_settings(None, seed=config.seed, verifier=config.verifier)
+    )
 
 
 def _validation(run: Run, policy: int) -> Iterator[Step]:

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from stages.core.config.score import ScorerConfig
 from stages.core.config.train import Material
 from stages.core.errors import StageError
 from stages.core.manifest import FORMAT_VERSION, Manifest, check_format_version
@@ -89,8 +90,15 @@ ROLLOUTS = Table(
 )
 # Responses that the data holds. `trained` marks the assistant's tokens where a response spans several turns.
 IMPORTED = ROLLOUTS.with_columns({"trained": pa.list_(pa.bool_())})
+_NUMBERS, _PLACES = pa.list_(pa.float64()), pa.list_(pa.int32())
+_LABELLED = {"steps": pa.list_(pa.string()), "labels": _NUMBERS, "is_correct": pa.bool_()}
+IMPORTED_STEPS = Table("rollouts", {"sample_id": pa.string(), "prompt_id": pa.string(), **_LABELLED})
+STEPS = Table("steps", {"iteration": pa.int32(), **IMPORTED_STEPS.columns})
+STEP_SCORES = Table("step_scores", {**IMPORTED_STEPS.columns, "probabilities": _NUMBERS})
+PREFIXES = PROMPTS.with_columns({"prefix": pa.string()})
 VALUES = Table("values", {"sample_id": pa.string(), "value": pa.float64(), "error": pa.string()})
 IMPLICIT_VALUES = VALUES.with_columns({"previous": pa.float64()})
+DETAILED_VALUES = VALUES.with_columns({"extracted": pa.string(), "steps": _NUMBERS, "step_ends": _PLACES})
 SCORES = Table(
     "scores",
     {"sample_id": pa.string(), "reward": pa.float64(), "reason": pa.string()},
@@ -118,6 +126,10 @@ SELECTED = Table(
         "advantage": pa.float64(),
     },
 )
+# For PPO: rewards that land at these characters of the completion, and what is left for its last token.
+STEPWISE = SELECTED.with_columns(
+    {"step_rewards": _NUMBERS, "step_ends": _PLACES, "final_reward": pa.float64()}
+)
 LOSSES = Table(
     "losses",
     {"prompt_id": pa.string(), "count": pa.float64(), "loss": pa.float64(), "accuracy": pa.float64()},
@@ -128,7 +140,7 @@ METRICS = Table("metrics", {"step": pa.int32(), "epoch": pa.int32()})
 
 
 def built_table(material: Material) -> Table:
-    return PAIRS if material == "pairs" else SELECTED
+    return {"pairs": PAIRS, "steps": STEPS}.get(material, SELECTED)
 
 
 def sample_ids(built: Row) -> list[str]:
@@ -136,10 +148,19 @@ def sample_ids(built: Row) -> list[str]:
     return [built[column] for column in ("chosen_id", "rejected_id", "sample_id") if column in built]
 
 
-def scores_table(scorers: Iterable[str], implicit: bool = False) -> Table:
-    kinds = {"score": pa.float64(), "error": pa.string()}
-    columns = {f"{what}/{name}": kind for name in scorers for what, kind in kinds.items()}
-    return SCORES.with_columns(columns | ({"previous_implicit": pa.float64()} if implicit else {}))
+# What a kind of scorer adds to its value, beside `score/NAME` and `error/NAME`.
+DETAILS = {"math": ("extracted",), "judge": ("extracted",), "prm": ("steps", "step_ends")}
+
+
+def scores_table(scorers: Sequence[ScorerConfig]) -> Table:
+    kinds = {"score": pa.float64(), **DETAILED_VALUES.columns}
+    columns = {
+        f"{what}/{scorer.title}": kinds[what]
+        for scorer in scorers
+        for what in ("score", "error", *DETAILS.get(scorer.kind, ()))
+    }
+    has_implicit = any(scorer.kind == "implicit" for scorer in scorers)
+    return SCORES.with_columns(columns | ({"previous_implicit": pa.float64()} if has_implicit else {}))
 
 
 def metrics_table(names: Iterable[str]) -> Table:

@@ -2,12 +2,26 @@
 
 import json
 from collections.abc import Callable
+from itertools import chain
 from operator import itemgetter
+from statistics import fmean
 
 from stages.core.hashing import derive_seed
 from stages.core.job import Job, Stage
-from stages.core.tables import LOSSES, REFERENCE, ROLLOUTS, SCORES, Row, group_by, index_by
-from stages.evaluate.statistics import interval, mean, per_prompt, ratio_interval
+from stages.core.solutions import cut_after_error
+from stages.core.tables import (
+    LOSSES,
+    REFERENCE,
+    ROLLOUTS,
+    SCORES,
+    STEP_SCORES,
+    STEPS,
+    Row,
+    group_by,
+    index_by,
+)
+from stages.evaluate.selection import selection_figures
+from stages.evaluate.statistics import interval, mean, per_prompt, ratio_interval, statistic_interval
 
 
 class EvaluateStage(Stage):
@@ -21,10 +35,7 @@ class EvaluateStage(Stage):
 def _loss_figures(job: Job, seed: int) -> Row:
     """Means over pairs or tokens, as in training; the intervals resample whole prompts."""
     rows = job.read("losses", LOSSES)
-    # Rows of one prompt have ids that differ only after a dot.
-    groups = group_by(
-        "prompt", ({**row, "prompt": row["prompt_id"].partition(".")[0]} for row in rows)
-    ).values()
+    groups = _by_text(rows)
     counts = [sum(row["count"] for row in group) for group in groups]
     figures: Row = {"prompts": len(groups), "count": round(sum(counts))}
     for name in ("loss", "accuracy"):
@@ -32,7 +43,28 @@ def _loss_figures(job: Job, seed: int) -> Row:
         figures[name] = sum(sums) / sum(counts)
         figures[f"{name}_interval"] = ratio_interval(sums, counts, seed)
     job.count(read=len(rows), kept=len(rows))
-    return figures
+    return figures | (_step_figures(job, seed) if "steps" in job.inputs else {})
+
+
+def _by_text(rows: list[Row]) -> list[list[Row]]:
+    """Rows of one prompt have ids that differ only after a dot."""
+    return list(
+        group_by("prompt", ({**row, "prompt": row["prompt_id"].partition(".")[0]} for row in rows)).values()
+    )
+
+
+def _step_figures(job: Job, seed: int) -> Row:
+    from stages.evaluate.step_metrics import auc, position_baseline, step_metrics  # scipy is slow to import
+
+    rows, labels = job.read("losses", STEP_SCORES), [row["labels"] for row in job.read("steps", STEPS)]
+    cuts = job.inputs["losses"].settings["after_error"] == "cut"
+    guess = position_baseline(list(map(cut_after_error, labels)) if cuts else labels)
+    blind = [row | {"probabilities": list(map(guess, range(len(row["labels"]))))} for row in rows]
+    return {
+        name: step_metrics(own)
+        | {"auc_interval": statistic_interval(_by_text(own), lambda groups: auc(list(chain(*groups))), seed)}
+        for name, own in (("steps", rows), ("position_baseline", blind))
+    }
 
 
 def _sample_figures(job: Job, seed: int) -> Row:
@@ -40,7 +72,7 @@ def _sample_figures(job: Job, seed: int) -> Row:
     first = _joined(job, "first_") if "first_rollouts" in job.inputs else None
     rewards = _by_prompt(rows, itemgetter("reward"))
     scorers = [column.removeprefix("score/") for column in rows[0] if column.startswith("score/")]
-    figures = {
+    figures: Row = {
         "prompts": len(rewards if scorers else group_by("prompt_id", rows)),
         "reward_mean": mean(rewards.values()),
         "reward_interval": interval(rewards.values(), seed),
@@ -49,9 +81,16 @@ def _sample_figures(job: Job, seed: int) -> Row:
         "scorers": {name: _scorer_figures(rows, f"score/{name}", seed) for name in scorers},
     }
     if first:
-        before = _by_prompt(first, itemgetter("reward"))
-        changes = [reward - before[prompt] for prompt, reward in rewards.items() if prompt in before]
+        changes = _changes(rows, first, "reward")
         figures |= {"reward_change": mean(changes), "reward_change_interval": interval(changes, seed)}
+        wins = _wins(rows, first, "reward")
+        figures |= {"win_rate": mean(wins), "win_rate_interval": interval(wins, seed)}
+        for name, own in figures["scorers"].items():
+            changes = _changes(rows, first, f"score/{name}")
+            own |= {"change": mean(changes), "change_interval": interval(changes, seed)}
+            own["win_rate"] = mean(_wins(rows, first, f"score/{name}"))
+    if verifier := job.step.settings["verifier"]:
+        figures["selection"] = selection_figures(rows, verifier, seed)
     if "reference" in job.inputs:
         reference = index_by("sample_id", job.read("reference", REFERENCE))
         kl = _by_prompt(
@@ -63,6 +102,27 @@ def _sample_figures(job: Job, seed: int) -> Row:
     dropped = [row["reason"] for row in rows if scorers and row["reward"] is None]
     job.count(read=len(rows), kept=len(rows) - len(dropped), dropped=dropped)
     return figures
+
+
+def _changes(rows: list[Row], first: list[Row], column: str) -> list[float]:
+    after, before = (_by_prompt(own, itemgetter(column)) for own in (rows, first))
+    return [value - before[prompt] for prompt, value in after.items() if prompt in before]
+
+
+def _wins(rows: list[Row], first: list[Row], column: str) -> list[float]:
+    """Per prompt, how often one of this policy's samples beats one of policy 0's. A tie counts half."""
+    after, before = (
+        group_by("prompt_id", (row for row in own if row[column] is not None)) for own in (rows, first)
+    )
+    return [
+        fmean(
+            0.5 if new[column] == old[column] else new[column] > old[column]
+            for new in own
+            for old in before[prompt]
+        )
+        for prompt, own in after.items()
+        if prompt in before
+    ]
 
 
 def _joined(job: Job, prefix: str) -> list[Row]:

@@ -1,9 +1,12 @@
 """Means over prompts, with bootstrap intervals."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import fmean
+from typing import TypeVar
 
 import numpy as np
+
+Group = TypeVar("Group")
 
 _RESAMPLES = 2000
 
@@ -34,3 +37,15 @@ def ratio_interval(sums: Collection[float], counts: Collection[float], seed: int
     draws = (random.choice(len(tops), len(tops)) for _ in range(_RESAMPLES))
     ratios = [tops[draw].sum() / bottoms[draw].sum() for draw in draws]
     return [float(bound) for bound in np.quantile(ratios, [0.025, 0.975])]
+
+
+def statistic_interval(
+    groups: Sequence[Group], statistic: Callable[[list[Group]], float | None], seed: int
+) -> list[float] | None:
+    """The same for any figure, with fewer resamples because each one costs more."""
+    random = np.random.default_rng(seed)
+    draws = (random.choice(len(groups), len(groups)) for _ in range(_RESAMPLES // 4))
+    found = [value for draw in draws if (value := statistic([groups[at] for at in draw])) is not None]
+    return (
+        [float(bound) for bound in np.quantile(found, [0.025, 0.975])] if found and len(groups) > 1 else None
+    )

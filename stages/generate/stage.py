@@ -1,19 +1,26 @@
 """The generate stage: sample responses from one policy, and store exactly what was sampled."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 
 from stages.core.config import GenerateConfig
+from stages.core.errors import StageError
 from stages.core.hashing import derive_seed
 from stages.core.job import Job, Stage
 from stages.core.prompt_order import prompts_of_iteration
 from stages.core.run import Run
 from stages.core.tables import PROMPTS, ROLLOUTS, Row
 from stages.generate.engine import Request, Sample, Sampling
+from stages.generate.prefixes import write_prefixes
+from stages.generate.server_engine import ServerEngine
 from stages.generate.serving import PolicyServer
-from stages.generate.text import cut_at_stop_string, decode, decode_continuation
 from stages.models.description import context_length, load_model_config, stop_token_ids
 from stages.models.sampling import Distribution
+from stages.models.text import cut_at_stop_string, decode, decode_continuation
 from stages.models.tokenizer import load_policy_tokenizer, require_same_vocabulary, vocabulary_digest
+
+Part = list[tuple[Row, list[int]]]  # prompts, each with its seeds
+Sampler = Callable[[Part], list[Row | str]]  # for each seed, a response or the reason that there is none
 
 
 class GenerateStage(Stage):
@@ -26,49 +33,76 @@ class GenerateStage(Stage):
         model_config = load_model_config(folder, config.trust_remote_code)
         self.context = context_length(model_config)
         self.stop_ids = stop_token_ids(folder, model_config, self.tokenizer, config.sampling)
-        self.server = PolicyServer(run, self.tokenizer)
+        outside = config.sampling.server
+        self.server = ServerEngine(run, outside) if outside else PolicyServer(run, self.tokenizer)
 
     def perform(self, job: Job) -> None:
         require_same_vocabulary(self.vocabulary, job.inputs["prompts"])
-        settings = self.run.config.sampling_for(job.step.held_out)
+        if job.step.kind == "prefixes":
+            write_prefixes(job, self.tokenizer, self.context)
+            return
+        settings = self.run.config.sampling_for(job.step.held_out and not job.step.continues)
+        settings = settings.model_copy(update={"samples_per_prompt": job.step.settings["samples_per_prompt"]})
         distribution = Distribution(settings.temperature, settings.top_k, settings.top_p, settings.min_p)
         sampling = Sampling(distribution, settings.max_new_tokens, self.stop_ids, settings.stop)
         prompts = self._prompts(job)
         total = len(prompts) * settings.samples_per_prompt
-        job.note("engine", f"sampling with {self.server.name} in {self.server.dtype} ({self.server.why})")
         job.progress(0, total)
-        engine = self.server.serve(job, self._max_length(prompts, settings))
+        sample = self._sampler(job, prompts, settings, sampling)
 
-        tokens = unfinished = distinct = 0
+        kept = tokens = unfinished = distinct = 0
+        dropped: list[str] = []
         for shard, start in enumerate(range(0, len(prompts), settings.shard_size)):
-            part = prompts[start : start + settings.shard_size]
-            requests = [
-                Request(prompt["prompt_token_ids"], self._seeds(job, prompt, settings)) for prompt in part
+            part = [
+                (prompt, self._seeds(job, prompt, settings))
+                for prompt in prompts[start : start + settings.shard_size]
             ]
-            groups = engine.sample(requests, sampling, job.advance)
-            rows = [
-                self._row(job, prompt, index, request.seeds[index], sample)
-                for prompt, request, group in zip(part, requests, groups, strict=True)
-                for index, sample in enumerate(group)
-            ]
+            places = [(prompt, index, seed) for prompt, seeds in part for index, seed in enumerate(seeds)]
+            found = list(zip(places, sample(part), strict=True))
+            rows = [self._row(job, *place, own) for place, own in found if not isinstance(own, str)]
+            dropped += [own for _, own in found if isinstance(own, str)]
             ROLLOUTS.write(job.folder, rows, shard, tokenizer=self.vocabulary, logprobs="processed")
+            kept += len(rows)
             tokens += sum(len(row["completion_token_ids"]) for row in rows)
             unfinished += sum(row["finish_reason"] == "length" for row in rows)
             distinct += len({(row["prompt_id"], *row["completion_token_ids"]) for row in rows})
 
-        job.count(read=total, kept=total)
+        job.count(read=total, kept=kept, dropped=dropped)
+        if total and not kept:
+            raise StageError(f"The server gave no usable response: {job.rows.describe_drops()}.")
         job.summary |= {
-            "engine": self.server.name,
-            "dtype": self.server.dtype,
             "tokenizer": self.vocabulary,
             "sampling": asdict(sampling),
             "tokens": tokens,
-            "unfinished_share": unfinished / total,
-            "duplicate_share": 1 - distinct / total,
+            "unfinished_share": unfinished / max(1, kept),
+            "duplicate_share": (kept - distinct) / max(1, kept),
         }
 
+    def _sampler(self, job: Job, prompts: list[Row], settings: GenerateConfig, sampling: Sampling) -> Sampler:
+        server = self.server
+        if isinstance(server, ServerEngine):
+            job.note(
+                "engine",
+                f"sampling from {server.config.model} at {server.config.url}, which is never updated",
+            )
+            job.summary |= {"engine": "server", "max_tokens": self.context}
+            return lambda part: server.sample(
+                [(prompt, seed) for prompt, seeds in part for seed in seeds], settings, job.advance
+            )
+
+        job.note("engine", f"sampling with {server.name} in {server.dtype} ({server.why})")
+        job.summary |= {"engine": server.name, "dtype": server.dtype}
+        engine = server.serve(job, self._max_length(prompts, settings))
+
+        def sample(part: Part) -> list[Row | str]:
+            requests = [Request(prompt["prompt_token_ids"], seeds) for prompt, seeds in part]
+            groups = zip(part, engine.sample(requests, sampling, job.advance), strict=True)
+            return [self._sampled(job, prompt, one) for (prompt, _), group in groups for one in group]
+
+        return sample
+
     def _prompts(self, job: Job) -> list[Row]:
-        if job.step.iteration is None:
+        if job.step.iteration is None or job.step.continues:
             return job.read("prompts", PROMPTS)
         return prompts_of_iteration(
             self.run.store, job.inputs["prompts"], self.run.config.seed, job.step.iteration
@@ -82,29 +116,39 @@ class GenerateStage(Stage):
 
     def _max_length(self, prompts: list[Row], settings: GenerateConfig) -> int:
         """Rounded up, because a longer sequence than it was started for restarts the engine."""
-        needed = max(len(prompt["prompt_token_ids"]) for prompt in prompts) + settings.max_new_tokens
+        needed = (
+            max((len(prompt["prompt_token_ids"]) for prompt in prompts), default=0) + settings.max_new_tokens
+        )
         rounded = max(2048, 1 << needed.bit_length())
         return min(rounded, self.context or rounded)
 
-    def _row(self, job: Job, prompt: Row, index: int, seed: int, sample: Sample) -> Row:
-        step, settings = job.step, self.run.config.sampling
+    def _sampled(self, job: Job, prompt: Row, sample: Sample) -> Row:
+        settings = self.run.config.sampling
         ends_in_stop_token = sample.token_ids[-1] in self.stop_ids
         spoken = sample.token_ids[:-1] if ends_in_stop_token else sample.token_ids
-        if prompt["is_chat"]:
+        if prompt["is_chat"] and not job.step.continues:
             text = decode(self.tokenizer, spoken)
         else:
             text = decode_continuation(self.tokenizer, prompt["prompt_token_ids"], spoken)
-        when = f"eval{step.policy}" if step.held_out else step.iteration
         return {
-            "sample_id": f"{when}-{prompt['prompt_id']}-{index}",
-            "prompt_id": prompt["prompt_id"],
-            "sample_index": index,
-            "seed": seed,
-            "policy_version": step.settings["policy_version"],
+            "policy_version": job.step.settings["policy_version"],
             "prompt_token_ids": prompt["prompt_token_ids"],
             "completion_token_ids": sample.token_ids,
             "sampler_logprobs": sample.logprobs,
-            "completion": cut_at_stop_string(text, settings.stop, settings.include_stop_string),
+            # Scorers read a continuation as the whole solution that it makes.
+            "completion": prompt.get("prefix", "")
+            + cut_at_stop_string(text, settings.stop, settings.include_stop_string),
             "finish_reason": sample.finish_reason,
             "ends_in_stop_token": ends_in_stop_token,
+        }
+
+    def _row(self, job: Job, prompt: Row, index: int, seed: int, sampled: Row) -> Row:
+        when = f"eval{job.step.policy}" if job.step.held_out else job.step.iteration
+        name = f"{when}-{prompt['prompt_id']}-{index}"
+        return {
+            "sample_id": name,
+            "prompt_id": prompt["prompt_id"],
+            "sample_index": index,
+            "seed": seed,
+            **sampled,
         }

@@ -11,9 +11,9 @@ from torch import Tensor
 from stages.core.adapters import is_adapter
 from stages.core.errors import InputError, StageError
 from stages.generate.engine import Progress, Request, Sample, Sampling
-from stages.generate.text import ends_in_stop_string
 from stages.models.loading import load_causal_lm, local_device, on_device
 from stages.models.lora import attach_adapter
+from stages.models.text import ends_in_stop_string
 
 
 class TransformersEngine:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig
 
 from stages.core.config import GenerateConfig
 from stages.core.errors import InputError
@@ -17,21 +17,26 @@ def load_model_config(folder: Path, trust_remote_code: bool) -> Any:
         raise InputError(f"{folder}: its config.json does not load: {error}") from None
 
 
-def give_one_output(model_config: Any) -> None:
-    model_config.id2label, model_config.label2id = {0: "reward"}, {"reward": 0}
+def set_labels(model_config: Any, labels: list[str]) -> None:
+    model_config.id2label = dict(enumerate(labels))
+    model_config.label2id = {label: index for index, label in enumerate(labels)}
     model_config.problem_type = None
 
 
-def save_original_config(
-    start: Path, model: Any, target: Path, trust_remote_code: bool, is_reward_model: bool
-) -> None:
+def is_encoder(model_config: Any) -> bool:
+    return type(model_config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        model_config, "is_decoder", False
+    )
+
+
+def save_original_config(start: Path, model: Any, target: Path, trust_remote_code: bool) -> None:
     """The starting model's own settings: loading switched off dropout, which is not the user's choice."""
     config = load_model_config(start, trust_remote_code)
     if type(config) is not type(model.config):  # a multimodal checkpoint, loaded for text alone
         config = config.get_text_config()
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
-    if is_reward_model:
-        give_one_output(config)
+    if config.id2label != model.config.id2label:
+        set_labels(config, list(model.config.id2label.values()))
     config.save_pretrained(target)
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from stages.models.logprobs import LogprobModel, Tokens
 from stages.models.network import Forward, Network
 from stages.models.packing import Group, Layout
-from stages.models.reward import is_decoder
 from stages.models.sampling import Distribution
 
 # Mean gap per token. Rounding stays well below these; a wrong mask or scale goes well above.
@@ -49,7 +48,7 @@ def choose_fast_path(model: Network, forward: Forward, *, packing: bool, flex: b
         head = f"the model's own full logits ({head_objection})" if head_objection else "chunked logits"
     else:
         head = "a reward head"
-        obstacles.append(None if is_decoder(model.lm) else "the model is not a decoder")
+        obstacles.append(None if model.is_causal else "the model is not a decoder")
 
     reason = next(filter(None, obstacles), None) if packing else "train.packing is off"
     if reason is None:

@@ -38,8 +38,8 @@ class ChunkedHead(nn.Module):
         )
         return logprobs
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = F.linear(hidden, self.weight, self.bias)
+    def logits(self, hidden: Tensor, tokens: list[int] | slice = slice(None)) -> Tensor:
+        logits = F.linear(hidden, self.weight[tokens], None if self.bias is None else self.bias[tokens])
         if self.scale != 1:
             logits = logits * self.scale
         if self.cap:

@@ -4,15 +4,18 @@ import importlib.util
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
 from safetensors import SafetensorError
 from torch import nn
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from stages.core.errors import InputError, missing_extra
-from stages.models.description import give_one_output, load_model_config
+from stages.models.description import load_model_config, set_labels
+
+Task = Literal["CAUSAL_LM", "SEQ_CLS", "TOKEN_CLS"]  # as peft names them
 
 _NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
 _HEADS = ["score", "classifier", "pre_classifier", "pooler"]
@@ -56,13 +59,30 @@ def load_classifier(
     return _load(auto_class, "reward model or classifier", folder, dtype, trust_remote_code, options)[0]
 
 
-def load_with_reward_head(
-    folder: Path, dtype: torch.dtype, trust_remote_code: bool, bits: int | None = None
+def load_with_head(
+    task: Task, folder: Path, dtype: torch.dtype, trust_remote_code: bool, bits: int | None = None
 ) -> tuple[Any, set[str]]:
-    """Any model as a classifier with one output, and the names of the head's tensors that are new."""
-    auto_class, options = transformers.AutoModelForSequenceClassification, _quantised(bits, dtype, _HEADS)
+    """Any model with the head that Baton trains for this task, and the names of its tensors that are new."""
+    if task == "CAUSAL_LM":
+        return load_causal_lm(folder, dtype, trust_remote_code, bits), set()
+    auto_class, labels = {
+        "SEQ_CLS": (transformers.AutoModelForSequenceClassification, ["reward"]),
+        "TOKEN_CLS": (transformers.AutoModelForTokenClassification, ["bad", "good"]),
+    }[task]
+    options = _quantised(bits, dtype, _HEADS)
+    return _load(auto_class, "base for a reward model", folder, dtype, trust_remote_code, options, labels)
+
+
+def load_body(folder: Path, dtype: torch.dtype, trust_remote_code: bool, bits: int | None = None) -> Any:
     return _load(
-        auto_class, "base for a reward model", folder, dtype, trust_remote_code, options, new_head=True
+        transformers.AutoModel, "model", folder, dtype, trust_remote_code, _quantised(bits, dtype, _HEADS)
+    )[0]
+
+
+def task_of(model: Any) -> Task:
+    name = type(model).__name__
+    return (
+        "SEQ_CLS" if "ForSequenceClass" in name else "TOKEN_CLS" if "ForTokenClass" in name else "CAUSAL_LM"
     )
 
 
@@ -98,12 +118,19 @@ def _load(
     dtype: torch.dtype,
     trust_remote_code: bool,
     options: dict[str, Any],
-    new_head: bool = False,
+    new_labels: list[str] | None = None,
 ) -> tuple[Any, set[str]]:
     transformers.logging.disable_progress_bar()
     config = load_model_config(folder, trust_remote_code)
-    if new_head:
-        give_one_output(config)
+    is_classifier = any("Classification" in name for name in config.architectures or ())
+    if is_classifier and auto_class is transformers.AutoModelForCausalLM:
+        raise InputError(f"{folder} is a reward model or classifier, and not a language model.")
+    if new_labels and is_classifier and config.num_labels != len(new_labels) and is_deepspeed_zero3_enabled():
+        raise InputError(
+            f"{folder} has a head of another size, which ZeRO-3 cannot replace. Use zero_stage 2."
+        )
+    if new_labels:
+        set_labels(config, new_labels)
     text_config = config.get_text_config()
     _zero_noise(config)
     _zero_noise(text_config)
@@ -124,7 +151,7 @@ def _load(
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{folder} does not load as a {role}: {str(error).partition(chr(10))[0]}") from None
     misfits, missing = {name for name, *_ in report["mismatched_keys"]}, set(report["missing_keys"])
-    new = set(filter(is_head, misfits | missing)) if new_head else set()
+    new = set(filter(is_head, misfits | missing)) if new_labels else set()
     if misfits := misfits - new:
         raise InputError(
             f"{folder}: {_some(misfits)} does not have the shape that config.json describes. "

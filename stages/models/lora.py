@@ -15,25 +15,30 @@ from transformers.pytorch_utils import Conv1D
 from stages.core.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from stages.core.config.train import LoraConfig
 from stages.core.errors import InputError
-from stages.models.loading import is_head
+from stages.models.loading import is_head, task_of
 
 # peft is imported where it is used, because that takes a second and most runs have no adapter.
 
 
-def add_adapter(model: Any, config: LoraConfig, *, is_classifier: bool = False) -> None:
+def add_adapter(model: Any, config: LoraConfig) -> None:
     """Freeze the model and give it an adapter that changes nothing yet. A classifier's head trains too."""
     import peft
 
     dtype = model.get_input_embeddings().weight.dtype
     targets = _targets(model, config.target_modules)
-    heads = [name for name, _ in model.named_modules() if is_classifier and _is_whole_head(name)]
+    heads = [
+        name for name, _ in model.named_modules() if task_of(model) != "CAUSAL_LM" and _is_whole_head(name)
+    ]
     settings = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha,
         target_modules=targets,
         fan_in_fan_out=isinstance(model.get_submodule(targets[0]), Conv1D),
     )
-    peft.inject_adapter_in_model(settings, model)
+    try:
+        peft.inject_adapter_in_model(settings, model)
+    except ValueError as error:
+        raise InputError(f"train.lora.target_modules: {error}") from None
     for name in heads:
         model.get_submodule(name).requires_grad_(True)
     for weight in model.parameters():
@@ -41,7 +46,7 @@ def add_adapter(model: Any, config: LoraConfig, *, is_classifier: bool = False) 
             weight.data = weight.data.to(dtype)
     model.adapter_description = {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if is_classifier else "CAUSAL_LM",
+        "task_type": task_of(model),
         "base_model_name_or_path": None,  # a path would make the digest depend on the machine
         "r": config.rank,
         "lora_alpha": config.alpha,

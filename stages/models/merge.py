@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from typing import Any, get_args
 
 import torch
 from transformers import GenerationConfig
@@ -12,22 +13,22 @@ from stages.core.adapters import ADAPTER_CONFIG, copy_descriptions
 from stages.core.errors import InputError
 from stages.core.processes import end_with_parent
 from stages.models.description import save_original_config
-from stages.models.loading import load_causal_lm, load_with_reward_head
+from stages.models.loading import Task, load_with_head
 from stages.models.lora import attach_adapter
 
 
 def write_merged(base: Path, adapter: Path, target: Path, trust_remote_code: bool) -> None:
     """In fp32, because bf16 would round a small update away."""
-    is_reward_model = json.loads((adapter / ADAPTER_CONFIG).read_bytes()).get("task_type") == "SEQ_CLS"
-    if is_reward_model:
-        model, _ = load_with_reward_head(base, torch.float32, trust_remote_code)
-    else:
-        model = load_causal_lm(base, torch.float32, trust_remote_code)
+    task: Any = json.loads((adapter / ADAPTER_CONFIG).read_bytes()).get("task_type") or "CAUSAL_LM"
+    if task not in get_args(Task):
+        raise InputError(f"{adapter} is an adapter for {task}, and Baton reads {', '.join(get_args(Task))}.")
+    model, _ = load_with_head(task, base, torch.float32, trust_remote_code)
+    if task == "CAUSAL_LM":
         model.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
     merged = attach_adapter(model, adapter).merge_and_unload(safe_merge=True)
     merged.save_pretrained(target)
     copy_descriptions(base, adapter, target)
-    save_original_config(base, merged, target, trust_remote_code, is_reward_model)
+    save_original_config(base, merged, target, trust_remote_code)
 
 
 def main() -> None:

@@ -22,6 +22,7 @@ class Network(nn.Module):
         self.lm = lm
         self.device = device
         self.layout: Layout = "padded"
+        self.is_causal = True
         # Written through the optimizer once that exists, which works however the weights are sharded.
         self.starting_values: dict[str, Tensor] = {}
 

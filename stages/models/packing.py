@@ -58,6 +58,15 @@ def lay_out(groups: Sequence[Group], layout: Layout, device: torch.device, dtype
     )
 
 
+def lay_out_whole(groups: Sequence[Group], layout: Layout, device: torch.device, dtype: torch.dtype) -> Batch:
+    """For a model that is read at each response token itself, and not at the position before it."""
+    longer = [Group(group.prompt, [[*response, 0] for response in group.responses]) for group in groups]
+    batch = lay_out(longer, layout, device, dtype)
+    is_own = [at > 0 for group in longer for response in group.responses for at in range(len(response))]
+    own = torch.tensor(is_own, device=device)
+    return Batch(batch.inputs, batch.predictors[own], batch.targets[own])
+
+
 def _pad(groups: Sequence[Group], device: torch.device) -> tuple[dict[str, Any], list[int]]:
     """One row per response, padded on the right, where no causal model can see it."""
     rows = [

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stages.models.description import context_length
 from stages.models.network import Network
-from stages.models.packing import Group, lay_out
+from stages.models.packing import Group, lay_out_whole
 from stages.models.sampling import Distribution
 from stages.models.tokenizer import Messages, as_messages, encode_chat
 
@@ -57,6 +57,7 @@ def is_decoder(classifier: Any) -> bool:
 class RewardNetwork(Network):
     def __init__(self, lm: Any, device: torch.device) -> None:
         super().__init__(lm, device)
+        self.is_causal = is_decoder(lm)
         self.pad_token_id = getattr(lm.config.get_text_config(), "pad_token_id", None)
 
     def rows_for(self, response: Sequence[int]) -> int:
@@ -67,10 +68,8 @@ class RewardNetwork(Network):
         if self.layout == "padded":
             rows = [[*group.prompt, *response] for group in groups for response in group.responses]
             return classify(self.lm, rows, self.pad_token_id, self.device)[:, 0]
-        # One more token each, because the position that would predict it is the response's last.
-        longer = [Group(group.prompt, [[*response, 0] for response in group.responses]) for group in groups]
-        batch = lay_out(longer, self.layout, self.device, self.dtype)
-        ends = [end - 1 for end in accumulate(len(one) for group in longer for one in group.responses)]
+        batch = lay_out_whole(groups, self.layout, self.device, self.dtype)
+        ends = [end - 1 for end in accumulate(len(one) for group in groups for one in group.responses)]
         hidden = self.lm.base_model(**batch.inputs, use_cache=False)[0]
         scores: Tensor = self.lm.score(hidden.flatten(0, 1)[batch.predictors[ends]])
         return scores[:, 0].float()

@@ -11,6 +11,7 @@ from stages.core.manifest import Manifest
 from stages.core.run import Run
 
 Messages = list[dict[str, Any]]
+Prompt = str | Messages
 
 
 def load_tokenizer(run: Run, source: str, chat_template: str) -> Any:
@@ -73,6 +74,15 @@ def encode_opening(tokenizer: Any, text: str, opening: list[int]) -> list[int]:
     """Plain text that is to be continued, so without the EOS that some tokenizers append."""
     ids = list(tokenizer.encode(text, add_special_tokens=False))
     return ids if ids[: len(opening)] == opening else opening + ids
+
+
+def encode_after(tokenizer: Any, before: str, text: str) -> list[int]:
+    """The ids that `text` has when it follows `before`, but never a token that spans the two."""
+    own, whole, alone = (
+        list(tokenizer.encode(part, add_special_tokens=False, verbose=False))
+        for part in (before, before + text, text)
+    )
+    return whole[len(own) :] if whole[: len(own)] == own else alone
 
 
 def end_of_turn(tokenizer: Any, is_chat: bool) -> int | None:

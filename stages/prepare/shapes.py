@@ -7,15 +7,14 @@ from typing import Any
 
 from stages.core.config.pipeline import Shape
 from stages.core.errors import InputError
-from stages.models.tokenizer import Messages, as_messages
+from stages.models.encoding import Reply
+from stages.models.tokenizer import Messages, Prompt, as_messages
 from stages.prepare.records import Record
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "query", "instruction")
 _REPLY_COLUMNS = ("completion", "response", "output", "answer", "chosen")
 _RESERVED_COLUMNS = ("prompts", "completions", "completion_ids")
-_HH_TURN = re.compile(r"\n\n(Human|Assistant): ?")
-
-Prompt = str | Messages
+_HH_TURN = re.compile(r"(?:\n\n|\A(?=Human:))(Human|Assistant): ?")
 
 
 class Unusable(Exception):
@@ -23,17 +22,11 @@ class Unusable(Exception):
 
 
 @dataclass(frozen=True)
-class Reply:
-    prompt: Prompt  # all that comes before it
-    text: str
-    is_finished: bool = True
-
-
-@dataclass(frozen=True)
 class Parsed:
     prompt: Prompt
     extra: dict[str, Any]  # the other columns, which reward functions get
     replies: list[Reply] = field(default_factory=list)
+    solutions: list[dict[str, Any]] = field(default_factory=list)  # `steps`, `labels` and `is_correct`
 
 
 def parse(record: Record, shape: Shape) -> Parsed:
@@ -45,6 +38,8 @@ def parse(record: Record, shape: Shape) -> Parsed:
     else:
         prompt = _take_prompt(values, place)
         replies = _completions(values, prompt, place) if shape == "completions" else []
+        if isinstance(values.get("completions"), list):  # a run that samples has no use for stored ones
+            del values["completions"]
     prompt = replies[0].prompt if replies else prompt
     if shape in ("prompts", "completions") and (
         taken := [name for name in _RESERVED_COLUMNS if name in values]
@@ -115,7 +110,7 @@ def _messages(messages: Any, column: str, place: str) -> Messages:
 
 def _whole_conversation(value: Any, column: str, place: str) -> Messages | None:
     """A message list or an HH transcript that holds its own prompt."""
-    if isinstance(value, str) and _HH_TURN.match(value):
+    if isinstance(value, str) and re.match(r"(\n\n)?Human:.*\n\nAssistant:", value, re.DOTALL):
         parts = _HH_TURN.split(value)[1:]
         roles = {"Human": "user", "Assistant": "assistant"}
         return [
@@ -128,13 +123,12 @@ def _whole_conversation(value: Any, column: str, place: str) -> Messages | None:
 
 def _reply(value: Any, prompt: Prompt | None, column: str, place: str) -> Reply:
     """Text, one assistant message, or a whole conversation, which then supplies the prompt."""
-    whole = _whole_conversation(value, column, place) if prompt is None or isinstance(value, list) else None
-    if whole:
+    if whole := _whole_conversation(value, column, place):
         if whole[-1]["role"] != "assistant":
             raise Unusable("no_assistant_turn")
         if whole[0]["role"] == "assistant":
             raise InputError(f"{place}: {column} must be one assistant turn, or the whole conversation.")
-        return Reply(whole[:-1], whole[-1]["content"])
+        return Reply(_fuller(whole[:-1], as_messages(prompt) if prompt else []), whole[-1]["content"])
     if prompt is None:
         raise InputError(
             f"{place}: {column} is not a whole conversation, so the row needs a column called "
@@ -146,6 +140,15 @@ def _reply(value: Any, prompt: Prompt | None, column: str, place: str) -> Reply:
             raise InputError(f"{place}: {column} must be an assistant turn.")
         return Reply(as_messages(prompt) if prompt else prompt, turns[0]["content"])
     return Reply(prompt, "" if value is None else _text(value, column, place))
+
+
+def _fuller(history: Messages, prompt: Messages) -> Messages:
+    """A row may give its prompt twice, one time in part: without its system turn, say."""
+    shorter, longer = sorted((prompt, history), key=len)
+    texts = [(turn["role"], turn["content"].strip()) for turn in longer]
+    if any((turn["role"], turn["content"].strip()) not in texts for turn in shorter):
+        raise Unusable("different_prompts")
+    return longer
 
 
 def _own_prompt(values: dict[str, Any], place: str) -> Prompt | None:
@@ -205,7 +208,10 @@ def _completions(values: dict[str, Any], prompt: Prompt, place: str) -> list[Rep
         or any(r not in ("stop", "length") for r in reasons)
     ):
         raise InputError(f"{place}: finish_reasons must hold `stop` or `length` for each of its {column}.")
-    texts = [_reply(value, prompt, column, place).text for value in given]
+    replies = [_reply(value, prompt, column, place) for value in given]
+    if any(len(as_messages(reply.prompt)) > len(as_messages(prompt)) for reply in replies):
+        raise Unusable("different_prompts")
+    texts = [reply.text for reply in replies]
     if not texts or any(reason == "length" and not text for text, reason in zip(texts, reasons, strict=True)):
         raise Unusable("empty_response")
     return [Reply(prompt, text, reason == "stop") for text, reason in zip(texts, reasons, strict=True)]

@@ -2,11 +2,16 @@
 
 import json
 
+from stages.core.config import Config
 from stages.core.job import Job
 from stages.core.prompt_order import prompts_of_iteration
-from stages.core.tables import IMPORTED, PAIRS, PROMPTS, SELECTED, Row, group_by
+from stages.core.tables import IMPORTED, IMPORTED_STEPS, PAIRS, PROMPTS, Row, Table, built_table, group_by
 
 _SHARD_PROMPTS = 256
+
+
+def stored_table(config: Config) -> Table:
+    return IMPORTED_STEPS if config.shape == "steps" else IMPORTED
 
 
 def write_slice(job: Job) -> None:
@@ -24,7 +29,7 @@ def write_slice(job: Job) -> None:
     job.summary = {name: prepared.summary[name] for name in ("tokenizer", "max_tokens")}
     for shard, start in enumerate(range(0, len(groups), _SHARD_PROMPTS)):
         rows = [row for group in groups[start : start + _SHARD_PROMPTS] for row in group]
-        IMPORTED.write(job.folder, rows, shard, tokenizer=job.summary["tokenizer"])
+        stored_table(run.config).write(job.folder, rows, shard, tokenizer=job.summary["tokenizer"])
 
     responses = [row for group in groups for row in group]
     job.count(read=len(responses), kept=len(responses))
@@ -33,8 +38,8 @@ def write_slice(job: Job) -> None:
         PAIRS.write(
             job.folder, [place | _pair(prompt, *group) for prompt, group in zip(prompts, groups, strict=True)]
         )
-    elif run.config.shape == "demonstrations":
-        SELECTED.write(job.folder, [place | row for row in responses])
+    elif run.config.shape != "completions":
+        built_table(run.config.material).write(job.folder, [place | row for row in responses])
 
 
 def _pair(prompt: Row, chosen: Row, rejected: Row) -> Row:

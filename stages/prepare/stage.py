@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from itertools import takewhile
 
 from jinja2 import TemplateError
 
@@ -11,15 +12,23 @@ from stages.core.hashing import derive_seed, digest_json
 from stages.core.job import Job, Stage
 from stages.core.prompt_order import PACE_FILE, Pace, read_pace
 from stages.core.run import Run
-from stages.core.tables import DROPPED, IMPORTED, PROMPTS, Row, Table
+from stages.core.tables import DROPPED, PROMPTS, Row, Table
 from stages.models.description import context_length, load_model_config
+from stages.models.encoding import Encoder
 from stages.models.tokenizer import as_messages, vocabulary_digest
-from stages.prepare.encoding import Encoder
 from stages.prepare.records import Record, read_records
 from stages.prepare.shapes import Parsed, Unusable, parse
-from stages.prepare.slices import write_slice
+from stages.prepare.slices import stored_table, write_slice
+from stages.prepare.step_labels import parse_steps
 
 _SHARD_ROWS = 50_000
+_ROWS_OF = {
+    "prompts": "prompts",
+    "completions": "prompts with stored completions",
+    "pairs": "pairs",
+    "demonstrations": "demonstrations",
+    "steps": "rows of labelled steps",
+}
 
 
 class PrepareStage(Stage):
@@ -46,7 +55,7 @@ class PrepareStage(Stage):
             job.progress(number, len(records))
             parsed = None
             try:
-                parsed = parse(record, self.run.config.shape)
+                parsed = self._parse(record, job.step.held_out)
                 if self._belongs(parsed, job.step.held_out):
                     prompt, own = self._rows(parsed, record, seen)
                     prompts.append(prompt)
@@ -68,22 +77,32 @@ class PrepareStage(Stage):
         _write(job, PROMPTS, prompts)
         DROPPED.write(job.folder, dropped)
         if responses:
-            job.summary["max_tokens"] = self.max_tokens
-            _write(job, IMPORTED, responses)
+            job.summary["max_tokens"] = self.context  # not the setting, which would be in no digest
+            _write(job, stored_table(self.run.config), responses)
         if not job.step.held_out:
             pace = self._pace(job, len(prompts))
             (job.folder / PACE_FILE).write_text(pace.model_dump_json())
-            form = "through the chat template" if self.encoder.is_chat else "as plain text"
-            what = self.run.config.shape.replace("completions", "prompts with stored completions")
-            job.note("prompts", f"{pace.prompts / pace.iterations:.6g} {what} an iteration, {form}")
+            what = _ROWS_OF[self.run.config.shape]
+            form = ", through the chat template" if self.encoder.is_chat else ", as plain text"
+            form *= self.run.config.shape != "steps"  # a PRM has a layout of its own
+            job.note("prompts", f"{pace.prompts / pace.iterations:.6g} {what} an iteration{form}")
+
+    def _parse(self, record: Record, held_out: bool) -> Parsed:
+        config = self.run.config
+        return (
+            parse_steps(record, config.data, held_out)
+            if config.shape == "steps"
+            else parse(record, config.shape)
+        )
 
     def _belongs(self, parsed: Parsed | None, held_out: bool) -> bool:
-        """`data.eval_share` splits by the prompt's text, so a repeated prompt is never on both sides."""
+        """`data.eval_share` splits by a conversation's opening, which every algorithm reads alike."""
         share = self.run.config.data.eval_share
-        if share is None:
-            return True
-        turns = [[turn["role"], turn["content"]] for turn in as_messages(parsed.prompt)] if parsed else None
-        return held_out == (turns is not None and derive_seed("held-out", digest_json(turns)) < share * 2**63)
+        if share is None or parsed is None:
+            return share is None or not held_out
+        opening = takewhile(lambda turn: turn["role"] != "assistant", as_messages(parsed.prompt))
+        turns = [[turn["role"], turn["content"]] for turn in opening]
+        return held_out == (derive_seed("held-out", digest_json(turns)) < share * 2**63)
 
     def _rows(self, parsed: Parsed, record: Record, seen: Counter[str]) -> tuple[Row, list[Row]]:
         prompt, shape = parsed.prompt, self.run.config.shape
@@ -115,19 +134,10 @@ class PrepareStage(Stage):
             "is_chat": self.encoder.is_chat or not isinstance(prompt, str),
             "extra_json": json.dumps(parsed.extra, default=str),
         }
+        responses = enumerate([*map(self.encoder.row, encoded), *parsed.solutions])
         return row, [
-            {
-                "sample_id": f"{prompt_id}-{index}",
-                "prompt_id": prompt_id,
-                "sample_index": index,
-                "prompt_token_ids": one.prompt,
-                "completion_token_ids": one.response,
-                "completion": one.text,
-                "finish_reason": "stop" if one.is_finished else "length",
-                "ends_in_stop_token": one.is_finished and self.encoder.terminator is not None,
-                "trained": one.trained,
-            }
-            for index, one in enumerate(encoded)
+            {"sample_id": f"{prompt_id}-{index}", "prompt_id": prompt_id, "sample_index": index, **own}
+            for index, own in responses
         ]
 
     def _report_drops(self, job: Job, source: str, dropped: list[Row]) -> None:

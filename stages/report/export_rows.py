@@ -9,9 +9,20 @@ from stages.core.manifest import Manifest
 from stages.core.plan import Plan
 from stages.core.prompt_order import prompts_of_iteration
 from stages.core.steps import built_step, samples_step
-from stages.core.tables import METRICS, PROMPTS, ROLLOUTS, SCORES, Row, built_table, index_by
+from stages.core.tables import (
+    METRICS,
+    PROMPTS,
+    ROLLOUTS,
+    SCORES,
+    STEP_SCORES,
+    STEPS,
+    Row,
+    built_table,
+    index_by,
+)
 
-TABLES = ("prompts", "rollouts", "scores", "pairs", "selected", "metrics")
+TABLES = ("prompts", "rollouts", "scores", "pairs", "selected", "steps", "metrics")
+_BUILT = ("pairs", "selected", "steps")
 
 
 def finished(plan: Plan, kind: str, index: int | str | None) -> Manifest:
@@ -37,13 +48,17 @@ def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None)
     if what == "prompts" and iteration is None:
         return [_prompt(row) for row in prompts]
 
-    if what in ("pairs", "selected") and what != (built := built_table(config.material).name):
+    if what in _BUILT and config.build is None and config.shape in ("prompts", "completions"):
+        raise InputError("This run has no build step.")
+    if what in _BUILT and what != (built := built_table(config.material).name):
         raise InputError(f"This run makes no {what}. What it trains on is exported as `{built}`.")
+    texts = {row["prompt_id"]: json.loads(row["prompt_json"]) for row in prompts}
+    if what == "steps" and held_out and config.train:
+        return [_steps(row, texts) for row in STEP_SCORES.rows(store, finished(plan, "validate", policy))]
     if held_out and config.evaluates_by_loss:
         policy = 0  # every policy is measured on the same responses
     manifest = finished(plan, _made_by(config, what, held_out), policy if held_out else iteration)
     index = int(manifest.name.rpartition("/")[2])
-    texts = {row["prompt_id"]: json.loads(row["prompt_json"]) for row in prompts}
 
     def rollouts(of: int) -> list[Row]:
         rows = ROLLOUTS.rows(store, plan.done[samples_step(config, of, held_out)])
@@ -58,6 +73,8 @@ def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None)
             scores = index_by("sample_id", SCORES.rows(store, manifest))
             shown = ("sample_id", "prompt_id", "prompt", "completion", "finish_reason")
             return [{name: row[name] for name in shown} | scores[row["sample_id"]] for row in rollouts(index)]
+        case "steps":
+            return [_steps(row, texts) for row in STEPS.rows(store, manifest)]
         case "pairs" | "selected":
             pairs = built_table(config.material).rows(store, manifest)
             origins = {pair["iteration"] for pair in pairs}
@@ -80,8 +97,13 @@ def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None)
 def _made_by(config: Config, what: str, held_out: bool) -> str:
     if what in ("scores", "metrics"):
         return {"scores": "eval-score" if held_out else "score", "metrics": "train"}[what]
-    step = built_step if what in ("pairs", "selected") else samples_step
+    step = built_step if what in _BUILT else samples_step
     return step(config, 0, held_out).rpartition("/")[0]
+
+
+def _steps(row: Row, texts: Row) -> Row:
+    """In TRL's stepwise format, which Baton reads too."""
+    return {"prompt": texts[row["prompt_id"]], "completions": row.pop("steps"), **row}
 
 
 def _prompt(row: Row) -> Row:

@@ -26,6 +26,8 @@ def describe(step: Step, manifest: Manifest) -> str:
                 f"{rows.kept} samples, {summary['tokens']} tokens, "
                 f"{summary['unfinished_share']:.0%} cut off, {summary['duplicate_share']:.0%} duplicates"
             )
+        case "prefixes":
+            what = f"{summary['prefixes']} prefixes of {rows.kept} solutions"
         case "scorer" | "reference":
             what = f"{rows.kept} samples"
         case "score":
@@ -40,13 +42,18 @@ def describe(step: Step, manifest: Manifest) -> str:
             what = f"{rows.kept} held-out examples"
         case "evaluate" if "loss" in summary:
             what = f"held-out loss {summary['loss']:.3f}, accuracy {summary['accuracy']:.1%}"
+            what += f", AUC {number(summary['steps']['auc'])}" if "steps" in summary else ""
         case "evaluate":
             what = f"held-out reward {with_interval(summary['reward_mean'], summary['reward_interval'])}"
             what += f", KL {summary['kl']:.2f}" if "kl" in summary else ""
+    what += " (continuations)" * step.continues
     return f"{what}; left out: {rows.describe_drops()}" if rows.dropped else what
 
 
 def _built(summary: dict[str, Any]) -> str:
+    if "labels" in summary:
+        labels = f"{summary['labels']} labels with mean {number(summary['label_mean'])}"
+        return f"{summary['steps']} solutions, {labels}"
     what = f"{summary['pairs']} pairs" if "pairs" in summary else f"{summary['selected']} samples"
     if flat := summary.get("flat_groups"):
         what += "; groups with equal rewards: " + ", ".join(f"{count} {kind}" for kind, count in flat.items())

@@ -2,15 +2,20 @@
 
 import json
 import shlex
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from stages.core.config.score import RewardModelConfig
 from stages.core.plan import Plan
+from stages.core.prompt_order import read_pace
 from stages.core.results import evaluations
-from stages.core.tables import PROMPTS, ROLLOUTS, index_by
+from stages.core.tables import PROMPTS, ROLLOUTS, built_table, index_by
 from stages.report.lines import number, with_interval
 
 _SAMPLES = 4
@@ -18,6 +23,7 @@ _SAMPLE_CHARACTERS = 300
 _COLUMNS = (
     ("reward_mean", "held-out reward [95%]", ".2f"),
     ("reward_change", "change [95%]", "+.2f"),
+    ("win_rate", "wins", ".0%"),
     ("kl", "KL", ".1f"),
     ("length_mean", "tokens", ".1f"),
     ("unfinished_share", "cut off", ".0%"),
@@ -28,7 +34,7 @@ _COLUMNS = (
 
 def evaluation_table(figures: list[dict[str, Any]]) -> Table:
     def cell(row: dict[str, Any], name: str, form: str) -> str:
-        bounds = None if name == "kl" else row.get(f"{name.removesuffix('_mean')}_interval")
+        bounds = None if name in ("kl", "win_rate") else row.get(f"{name.removesuffix('_mean')}_interval")
         return "" if row.get(name) is None else with_interval(row[name], bounds, form)
 
     columns = [column for column in _COLUMNS if any(row.get(column[0]) is not None for row in figures)]
@@ -38,16 +44,49 @@ def evaluation_table(figures: list[dict[str, Any]]) -> Table:
     return table
 
 
+def _reasoning_tables(figures: dict[str, Any]) -> Iterator[Table]:
+    if "steps" in figures:
+        table = Table(f"held-out steps, policy {figures['policy']}", "PRM", "position alone", box=None)
+        sides = (figures["steps"], figures["position_baseline"])
+        for name in (name for name in sides[0] if not name.endswith("_interval")):
+            table.add_row(name, *(with_interval(side[name], side.get(f"{name}_interval")) for side in sides))
+        yield table
+    if selection := figures.get("selection"):
+        table = Table(
+            f"right, policy {figures['policy']}",
+            *dict.fromkeys(f"N = {row['n']}" for row in selection),
+            box=None,
+        )
+        for (method, scorer), group in groupby(selection, itemgetter("method", "scorer")):
+            *earlier, last = group
+            cells = [
+                *(number(row["accuracy"], ".1%") for row in earlier),
+                with_interval(last["accuracy"], last["interval"], ".1%"),
+            ]
+            table.add_row(Text(f"{method} by {scorer}" if scorer else method), *cells)
+        yield table
+
+
 def print_summary(plan: Plan, console: Console) -> None:
     config, root = plan.run.config, plan.run.store.root
     lines = []
     if figures := evaluations(plan):
         console.print()
         console.print(evaluation_table(figures))
+        for table in _reasoning_tables(figures[-1]):
+            console.print()
+            console.print(table)
         if "scorers" in figures[0]:
             lines += ["", *_scorer_lines(plan, figures[0], figures[-1])]
     if config.data.has_held_out and config.generate and not config.evaluates_by_loss:
         lines += _sample_lines(plan, config.iterations if config.train else 0)
+    pace = read_pace(plan.run.store, plan.done["prepare/train"])
+    if config.iterations < pace.iterations:
+        lines += [
+            "",
+            f"warning: the data was prepared for {pace.iterations} iterations, so this run used "
+            f"{pace.start_of(config.iterations)} of its {pace.prompts} rows; see data.prompts_per_iteration",
+        ]
     run_dir = shlex.quote(str(root))
     if config.train:
         policy = root / plan.done[f"train/{config.iterations - 1}"].prefix / "policy"
@@ -58,7 +97,7 @@ def print_summary(plan: Plan, console: Console) -> None:
             f"Another config can name {run_dir} as a model.",
         ]
     else:
-        what = "pairs" if config.build else "scores" if config.score else "rollouts"
+        what = built_table(config.material).name if config.build else "scores" if config.score else "rollouts"
         lines += ["", f"To read the results: baton export {run_dir} {what} --to {what}.jsonl"]
     console.print("\n".join(lines), markup=False, emoji=False, soft_wrap=True)
 
@@ -73,6 +112,9 @@ def _scorer_lines(plan: Plan, first: dict[str, Any], last: dict[str, Any]) -> li
             line += f", share {scorer.label} " + " -> ".join(
                 number(end["positive_share"], ".0%") for end in ends
             )
+        if scorer.eval_only and "change" in ends[-1]:
+            change = with_interval(ends[-1]["change"], ends[-1]["change_interval"], "+.2f")
+            line += f", change {change} (not trained on)"
         lines.append(line)
     return lines
 

@@ -15,11 +15,11 @@ from stages.core.job import log
 from stages.core.python_source import digest_sources
 from stages.core.run import Run
 from stages.core.sources import changed_during_run
-from stages.score.scorer import Failed, Outcome, Progress, Response
+from stages.score.scorer import Failed, Outcome, Progress, Response, Scorer
 from stages.score.user_code import load_function
 
 
-class PythonScorer:
+class PythonScorer(Scorer):
     def __init__(self, run: Run, config: PythonScorerConfig) -> None:
         if digest_sources(config) != run.pins[config.file].digest:
             raise changed_during_run(config.file)

@@ -13,10 +13,10 @@ from stages.core.run import Run
 from stages.models.loading import load_classifier, local_device, on_device, resolve_dtype
 from stages.models.reward import classify, encode_for_reward, longest_input
 from stages.models.tokenizer import load_tokenizer, uses_template
-from stages.score.scorer import Failed, Outcome, Progress, Response
+from stages.score.scorer import Failed, Outcome, Progress, Response, Scorer
 
 
-class RewardModelScorer:
+class RewardModelScorer(Scorer):
     def __init__(self, run: Run, config: RewardModelConfig) -> None:
         self.config, self.device = config, local_device()
         folder, dtype = run.model_folder(config.model), resolve_dtype(config.dtype)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from stages.core.config.score import ScoreConfig
-from stages.core.tables import Row
+from stages.core.solutions import REDUCTIONS
+from stages.core.tables import DETAILS, Row
 
 
 def overriding_rule(rollout: Row, config: ScoreConfig) -> Row | None:
@@ -22,15 +23,24 @@ def overriding_rule(rollout: Row, config: ScoreConfig) -> Row | None:
 def reward_row(rollout: Row, values: Mapping[str, Row], config: ScoreConfig, held_out: bool = False) -> Row:
     """`reason` is null exactly when `reward` is the weighted sum; otherwise it says why not."""
     row: Row = {"sample_id": rollout["sample_id"]}
-    for name, value in values.items():
-        row |= {f"score/{name}": value["value"], f"error/{name}": value["error"]}
-        if "previous" in value:
+    for scorer in config.running(held_out):
+        name, value = scorer.title, values[scorer.title]
+        row |= {f"{what}/{name}": value[what] for what in ("error", *DETAILS.get(scorer.kind, ()))}
+        row[f"score/{name}"] = value["value"]
+        if scorer.kind == "prm" and value["steps"]:
+            row[f"score/{name}"] = REDUCTIONS[scorer.reduce](value["steps"])
+        if scorer.kind == "implicit":
             row["previous_implicit"] = value["previous"]
 
     if rule := overriding_rule(rollout, config):
         return row | rule
     scorers = config.rewarding(held_out)
-    if any(values[scorer.title]["value"] is None for scorer in scorers):
+    if any(row[f"error/{scorer.title}"] for scorer in scorers):
         return row | {"reward": None, "reason": "scorer_failed"}
-    total = sum(scorer.weight * values[scorer.title]["value"] for scorer in scorers)
-    return row | {"reward": total, "reason": None}
+    # With neither a value nor an error, the row was not routed to that scorer.
+    parts = [
+        scorer.weight * score for scorer in scorers if (score := row[f"score/{scorer.title}"]) is not None
+    ]
+    return row | (
+        {"reward": sum(parts), "reason": None} if parts else {"reward": None, "reason": "no_scorer"}
+    )

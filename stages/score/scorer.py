@@ -1,8 +1,8 @@
 """What the score stage asks of a scorer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,23 @@ class Failed:
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
 
 
-Outcome = float | Failed
+@dataclass(frozen=True)
+class Detailed:
+    value: float | None = None  # None from a PRM, whose steps are reduced later
+    extracted: str | None = None  # what the value was read from
+    steps: list[float] | None = None
+    step_ends: list[int] | None = None  # in characters of the completion
+
+
+Outcome = float | Detailed | Failed
 Progress = Callable[[int], None]  # told how many more responses are scored
 
 
-class Scorer(Protocol):
+class Scorer:
+    def check_data(self, extras: Mapping[str, dict[str, Any]]) -> str | None:
+        """Look over every prompt's columns before the first is scored, and return any warning."""
+        return None
+
     def score(self, responses: Sequence[Response], progress: Progress) -> list[Outcome]:
         """One outcome per response, in order."""
+        raise NotImplementedError

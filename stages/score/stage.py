@@ -4,14 +4,25 @@ import json
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from stages.core.config.score import PythonScorerConfig, RewardModelConfig, ScoreConfig
-from stages.core.errors import StageError
+from stages.core.config.score import ScoreConfig, ScorerConfig
+from stages.core.errors import InputError, StageError
 from stages.core.job import Job, Stage
 from stages.core.run import Run
-from stages.core.tables import PROMPTS, ROLLOUTS, VALUES, Row, index_by, scores_table
+from stages.core.tables import (
+    DETAILED_VALUES,
+    DETAILS,
+    PROMPTS,
+    ROLLOUTS,
+    VALUES,
+    Row,
+    index_by,
+    scores_table,
+)
+from stages.score.judge import JudgeScorer
+from stages.score.math_answer import MathScorer
 from stages.score.python_function import PythonScorer
 from stages.score.rewards import overriding_rule, reward_row
-from stages.score.scorer import Failed, Outcome, Response, Scorer
+from stages.score.scorer import Detailed, Failed, Outcome, Response, Scorer
 
 if TYPE_CHECKING:
     from stages.score.implicit import ImplicitScorer
@@ -31,7 +42,7 @@ class ScoreStage(Stage):
             if scorer.kind == "implicit":
                 self._implicit()
             elif self.run.config.data.has_held_out or not scorer.eval_only:
-                self._scorer(scorer.title)
+                self._scorer(scorer)
 
     def perform(self, job: Job) -> None:
         if job.step.kind == "scorer" and job.step.settings["kind"] == "implicit":
@@ -47,27 +58,26 @@ class ScoreStage(Stage):
         assert self.config.implicit is not None
         return ImplicitScorer(self.run, self.config.implicit)
 
-    def _scorer(self, title: str) -> Scorer:
-        if title not in self._scorers:
-            config = next(scorer for scorer in self.config.scorers if scorer.title == title)
-            if isinstance(config, RewardModelConfig):
-                from stages.score.reward_model import RewardModelScorer  # Python scorers need no torch
-
-                self._scorers[title] = RewardModelScorer(self.run, config)
-            elif isinstance(config, PythonScorerConfig):
-                self._scorers[title] = PythonScorer(self.run, config)
-        return self._scorers[title]
+    def _scorer(self, config: ScorerConfig) -> Scorer:
+        if config.title not in self._scorers:
+            self._scorers[config.title] = _create_scorer(self.run, config)
+        return self._scorers[config.title]
 
     def _run_scorer(self, job: Job, title: str) -> None:
         total = job.inputs["rollouts"].rows.kept
         job.progress(0, total)
-        scorer = self._scorer(title)
+        config = next(scorer for scorer in self.config.scorers if scorer.title == title)
+        scorer = self._scorer(config)
         prompts = index_by("prompt_id", job.read("prompts", PROMPTS))
         extras = {name: json.loads(prompt["extra_json"]) for name, prompt in prompts.items()}
         absent = dict.fromkeys(column for extra in extras.values() for column in extra)
-        failures: list[Failed] = []
+        routed = {name: extra for name, extra in extras.items() if _is_routed(config, extra)}
+        if 0 in (job.step.iteration, job.step.policy) and not job.step.continues:
+            _check_data(job, config, scorer, routed, absent)
+        skipped: list[str] = []
         needed: list[Outcome] = []  # those that no rule overrides
         for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, job.inputs["rollouts"])):
+            own = [rollout for rollout in rollouts if rollout["prompt_id"] in routed]
             responses = [
                 Response(
                     prompt=json.loads(prompts[rollout["prompt_id"]]["prompt_json"]),
@@ -76,21 +86,25 @@ class ScoreStage(Stage):
                     completion_ids=rollout["completion_token_ids"],
                     extra=absent | extras[rollout["prompt_id"]],
                 )
-                for rollout in rollouts
+                for rollout in own
             ]
-            outcomes = scorer.score(responses, job.advance)
-            VALUES.write(
-                job.folder, [_value_row(*both) for both in zip(rollouts, outcomes, strict=True)], shard
-            )
-            failures += [outcome for outcome in outcomes if isinstance(outcome, Failed)]
+            job.advance(len(rollouts) - len(own))
+            scored = list(zip(own, scorer.score(responses, job.advance) if own else [], strict=True))
+            values = {rollout["sample_id"]: _value_columns(outcome) for rollout, outcome in scored}
+            rows = [{"sample_id": row["sample_id"], **values.get(row["sample_id"], {})} for row in rollouts]
+            (DETAILED_VALUES if config.kind in DETAILS else VALUES).write(job.folder, rows, shard)
+            skipped += ["not_routed"] * (len(rollouts) - len(own))
+            skipped += [outcome.reason for _, outcome in scored if isinstance(outcome, Failed)]
             needed += [
-                outcome
-                for rollout, outcome in zip(rollouts, outcomes, strict=True)
-                if not overriding_rule(rollout, self.config)
+                outcome for rollout, outcome in scored if not overriding_rule(rollout, self._rules(job))
             ]
 
-        job.count(read=total, kept=total - len(failures), dropped=(failure.reason for failure in failures))
+        job.count(read=total, kept=total - len(skipped), dropped=skipped)
         self._check_failures(job, title, needed)
+
+    def _rules(self, job: Job) -> ScoreConfig:
+        """The end of a solution is no whole response, so it is never too short."""
+        return self.config.model_copy(update={"min_tokens": 0}) if job.step.continues else self.config
 
     def _check_failures(self, job: Job, title: str, outcomes: list[Outcome]) -> None:
         failures = [outcome for outcome in outcomes if isinstance(outcome, Failed)]
@@ -116,21 +130,19 @@ class ScoreStage(Stage):
                 reward_row(
                     rollout,
                     {title: values[title][rollout["sample_id"]] for title in titles},
-                    self.config,
+                    self._rules(job),
                     held_out,
                 )
                 for rollout in rollouts
             ]
-            scores_table(titles, implicit=self.config.implicit is not None and not held_out).write(
-                job.folder, rows, shard
-            )
+            scores_table(self.config.running(held_out)).write(job.folder, rows, shard)
             rewards += [row["reward"] for row in rows if row["reward"] is not None]
             dropped += [row["reason"] for row in rows if row["reward"] is None]
         job.count(read=job.inputs["rollouts"].rows.kept, kept=len(rewards), dropped=dropped)
         job.summary = {"reward_mean": fmean(rewards) if rewards else None}
 
     def _check_unfinished(self, job: Job) -> None:
-        if job.step.held_out or self.run.config.generate is None:
+        if job.step.held_out or job.step.continues or self.run.config.generate is None:
             return
         rollouts = job.inputs["rollouts"]
         share = rollouts.summary["unfinished_share"]
@@ -144,7 +156,37 @@ class ScoreStage(Stage):
             job.warn("unfinished", f"{what} and are scored as they stand; see score.unfinished")
 
 
-def _value_row(rollout: Row, outcome: Outcome) -> Row:
+def _create_scorer(run: Run, config: ScorerConfig) -> Scorer:
+    """Those that hold a model are imported here, so that the others need no torch."""
+    if config.kind == "reward_model":
+        from stages.score.reward_model import RewardModelScorer
+
+        return RewardModelScorer(run, config)
+    if config.kind == "prm":
+        from stages.score.prm import PrmScorer
+
+        return PrmScorer(run, config)
+    if config.kind == "python":
+        return PythonScorer(run, config)
+    assert config.kind != "implicit"
+    return MathScorer(config) if config.kind == "math" else JudgeScorer(config)
+
+
+def _is_routed(config: ScorerConfig, extra: Row) -> bool:
+    return all(extra.get(column) in wanted for column, wanted in config.when.items())
+
+
+def _check_data(job: Job, config: ScorerConfig, scorer: Scorer, routed: dict[str, Row], columns: Row) -> None:
+    if unknown := [column for column in config.when if column not in columns]:
+        raise InputError(
+            f"The scorer {config.title} is routed by the column {unknown[0]!r}, which no row has. "
+            f"Beside the prompt there are: {', '.join(columns) or 'none'}."
+        )
+    if warning := scorer.check_data(routed) if routed else "no row matches its `when`":
+        job.warn(f"{job.step.name} data", f"{config.title}: {warning}")
+
+
+def _value_columns(outcome: Outcome) -> Row:
     if isinstance(outcome, Failed):
-        return {"sample_id": rollout["sample_id"], "value": None, "error": str(outcome)}
-    return {"sample_id": rollout["sample_id"], "value": outcome, "error": None}
+        return {"error": str(outcome)}
+    return vars(outcome) if isinstance(outcome, Detailed) else {"value": outcome}

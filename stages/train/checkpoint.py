@@ -23,8 +23,10 @@ from stages.models.description import (
     save_original_config,
     stop_token_ids,
 )
-from stages.models.loading import load_causal_lm, load_classifier
+from stages.models.loading import load_with_head, task_of
 from stages.models.lora import save_adapter
+from stages.models.prm import StepNetwork
+from stages.models.prm_format import FORMAT_FILE
 from stages.models.tokenizer import end_of_turn, uses_template
 from stages.train.backends.base import MOMENTS, Slot, full_shape
 from stages.train.trainer import Trainer
@@ -57,11 +59,13 @@ def save_policy(trainer: Trainer, run: Run, tokenizer: Any, folder: Path | None)
     else:
         parameters = dict(lm.named_parameters(remove_duplicate=False))
         weights |= {name: buffer.cpu() for name, buffer in lm.state_dict().items() if name not in parameters}
-        if config.trains_policy:
+        if task_of(lm) == "CAUSAL_LM":
             lm.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
         lm.save_pretrained(folder, state_dict=dict(weights))
-        save_original_config(start, lm, folder, config.trust_remote_code, config.trains_reward_model)
+        save_original_config(start, lm, folder, config.trust_remote_code)
     _save_tokenizer(run, tokenizer, folder)
+    if isinstance(model, StepNetwork):
+        (folder / FORMAT_FILE).write_text(model.encoder.layout.model_dump_json(indent=2))
     if config.trains_policy:
         _save_generation_settings(run, start, tokenizer, folder)
     if config.trust_remote_code:
@@ -87,7 +91,7 @@ def _save_generation_settings(run: Run, start: Path, tokenizer: Any, folder: Pat
     stops = stop_token_ids(
         start, load_model_config(start, config.trust_remote_code), tokenizer, config.sampling
     )
-    if config.generate is None:  # it was taught to end with this one
+    if not config.is_online:  # it was taught to end with this one
         ending = end_of_turn(tokenizer, uses_template(tokenizer, config.data.chat_template))
         stops += [] if ending is None or ending in stops else [ending]
     settings = generation_settings(start) | ({"eos_token_id": stops} if stops else {})
@@ -148,6 +152,8 @@ def load_state(trainer: Trainer, folder: Path, files: list[str]) -> None:
 
 def load_masters(trainer: Trainer, policy: Path, run: Run) -> None:
     """For a bf16 trainer that continues an fp32 one, whose policy is its only copy of the masters."""
-    load = load_classifier if run.config.trains_reward_model else load_causal_lm
-    for name, exact in load(policy, torch.float32, run.config.trust_remote_code).named_parameters():
+    lm, _ = load_with_head(
+        task_of(trainer.backend.model.lm), policy, torch.float32, run.config.trust_remote_code
+    )
+    for name, exact in lm.named_parameters():
         trainer.backend.write(trainer.parameters[name], "master", exact.detach())

@@ -1,7 +1,7 @@
 """What the trainer learns from: one prompt, and its responses alone or in pairs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stages.core.tables import Row, group_by, sample_ids
 from stages.models.packing import Group
@@ -16,6 +16,9 @@ class Response:
     trained: Sequence[bool] | None = None  # None: every token
     reward: float | None = None
     advantage: float = 0.0
+    token_rewards: Sequence[float] = ()  # if given, these land in place of `reward` on the last token
+    ends_in_stop_token: bool = False
+    step_labels: Mapping[int, float | None] = field(default_factory=dict)  # by the token that ends the step
     # A policy-gradient objective fills these in before an iteration's first step, one value a token.
     old_logprobs: Sequence[float] = ()
     old_values: Sequence[float] = ()
@@ -75,6 +78,8 @@ def make_examples(built: Iterable[Row], samples: Mapping[str, Row]) -> list[Exam
             sample.get("trained"),
             reward,
             advantage or 0.0,
+            sample.get("token_rewards", ()),
+            sample["ends_in_stop_token"],
         )
 
     def item(row: Row) -> Pair | Response:

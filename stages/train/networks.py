@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
-from stages.core.config.train import PpoConfig
+from stages.core.config.train import PpoConfig, PrmConfig
 from stages.core.errors import InputError
 from stages.core.hashing import derive_seed
 from stages.core.run import Run
-from stages.models.description import context_length
-from stages.models.loading import load_causal_lm, load_classifier, load_with_reward_head, resolve_dtype
+from stages.models.description import context_length, is_encoder, load_model_config
+from stages.models.loading import load_causal_lm, load_classifier, load_with_head, resolve_dtype
 from stages.models.logprobs import Critic, LogprobModel
 from stages.models.lora import add_adapter
 from stages.models.network import Network
+from stages.models.prm import load_prm
+from stages.models.prm_format import PrmFormat, StepEncoder
 from stages.models.reward import RewardNetwork, is_decoder
 from stages.models.tokenizer import load_policy_tokenizer, load_tokenizer
 
@@ -34,10 +36,12 @@ def load_trainable(folder: Path, run: Run, device: torch.device) -> Network:
     with torch.random.fork_rng(devices=[]):  # new heads and adapters come from the run's seed
         torch.default_generator.manual_seed(derive_seed(config.seed, "initial weights"))
         if config.trains_reward_model:
-            lm, new = load_with_reward_head(folder, *options)
+            lm, new = load_with_head("SEQ_CLS", folder, *options)
             network = RewardNetwork(lm, device)
             if "score.weight" in new:
                 network.starting_values["score.weight"] = _reward_head(lm.score.in_features, config.seed)
+        elif isinstance(train, PrmConfig):
+            network, _ = load_prm(folder, _step_encoder(run, train), device, *options)
         else:
             lm = load_causal_lm(folder, *options)
             critic = Critic(lm, _critic_model(run, train, lm)) if isinstance(train, PpoConfig) else None
@@ -45,10 +49,30 @@ def load_trainable(folder: Path, run: Run, device: torch.device) -> Network:
         for number, body in enumerate(network.bodies):
             if train.lora:
                 torch.default_generator.manual_seed(derive_seed(config.seed, "adapter", number))
-                add_adapter(body, train.lora, is_classifier=number > 0 or config.trains_reward_model)
+                add_adapter(body, train.lora)
             if train.gradient_checkpointing:
                 body.gradient_checkpointing_enable({"use_reentrant": False})
     return network.train()
+
+
+def _step_encoder(run: Run, train: PrmConfig) -> StepEncoder:
+    config, tokenizer = run.config, load_policy_tokenizer(run)
+    layout: dict[str, Any] = {"good": train.good_token, "bad": train.bad_token}
+    if is_encoder(load_model_config(run.model_folder(config.model, weights=False), config.trust_remote_code)):
+        if (separator := tokenizer.sep_token or tokenizer.eos_token or train.step_marker) is None:
+            raise InputError("train.step_marker: is required, because the tokenizer has no separator token.")
+        layout = {
+            "head": "encoder",
+            "question_end": separator,
+            "marker": separator,
+            "good": "good",
+            "bad": "bad",
+        }
+    if train.step_marker:
+        layout["marker"] = train.step_marker
+    if config.step_labels:
+        layout["separator"] = config.step_labels.separator
+    return StepEncoder(PrmFormat(**layout), tokenizer)
 
 
 def _reward_head(size: int, seed: int) -> torch.Tensor:

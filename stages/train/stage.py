@@ -1,7 +1,6 @@
 """The train stage: a reference's log-probs, policy i + 1 from policy i, and held-out losses."""
 
 import importlib.util
-import math
 from statistics import fmean
 
 import torch
@@ -10,21 +9,25 @@ from stages.core.config.train import TrainConfig
 from stages.core.errors import StageError, missing_extra
 from stages.core.job import Job, Stage, log
 from stages.core.run import Run
-from stages.core.tables import LOSSES, PROMPTS, REFERENCE, ROLLOUTS, Row, built_table, index_by, metrics_table
-from stages.models.reward import longest_input
+from stages.core.tables import (
+    LOSSES,
+    REFERENCE,
+    ROLLOUTS,
+    STEP_SCORES,
+    built_table,
+    metrics_table,
+)
 from stages.models.sampling import Distribution
 from stages.models.tokenizer import (
     load_policy_tokenizer,
-    require_same_vocabulary,
-    uses_template,
-    vocabulary_digest,
 )
 from stages.train import checks
 from stages.train.checkpoint import save_policy, save_state
 from stages.train.examples import Example, make_examples, responses_of
 from stages.train.holdings import Holdings
+from stages.train.inputs import InputReader
 from stages.train.ranks import Ranks
-from stages.train.reward_inputs import encode_samples
+from stages.train.step_inputs import step_probabilities
 from stages.train.trainer import Trainer
 
 
@@ -38,7 +41,7 @@ class TrainStage(Stage):
         self.ranks = Ranks()
         self.is_leader = self.ranks.rank == 0
         self.tokenizer = load_policy_tokenizer(run)
-        self.vocabulary = vocabulary_digest(self.tokenizer)
+        self.reader = InputReader(self.tokenizer)
         self.table = built_table(run.config.material)
         self.holdings = Holdings(run, self.config, self.ranks)
 
@@ -59,7 +62,7 @@ class TrainStage(Stage):
 
     def _store_reference(self, job: Job) -> None:
         step, origin = job.step, job.step.settings["origin"]
-        samples = self._samples(job, "rollouts", origin)
+        samples = self.reader.samples(job, "rollouts", origin)
         built = list(samples.values())
         if self.table.name in job.inputs:
             built = [row for row in job.read(self.table.name, self.table) if row["iteration"] == origin]
@@ -81,10 +84,10 @@ class TrainStage(Stage):
         assert iteration is not None
         trainer = self.holdings.trainer_after(job.inputs.get("previous"))
         job.note("path", trainer.runner.path)
-        by_origin = self._examples(job, trainer)
-        for origin, own in by_origin.items():
+        inputs = self.reader.read(job, trainer.runner.model)
+        for origin, own in inputs.by_origin.items():
             self._check(job, trainer, own, origin)
-        examples = [example for own in by_origin.values() for example in own]
+        examples = inputs.examples
         if why := self._why_empty(job, examples):
             if self.config.empty_iteration == "stop":
                 raise StageError(
@@ -120,7 +123,7 @@ class TrainStage(Stage):
         ):
             if figure and metrics and figure in metrics[0]:
                 job.summary[name] = fmean(figures[figure] for figures in metrics)
-        if self.run.config.generate and self.run.config.trains_policy:
+        if self.run.config.is_online:
             if examples:
                 tokens = [*examples[-1].prompt, *examples[-1].responses[0].token_ids]
             else:
@@ -130,16 +133,16 @@ class TrainStage(Stage):
 
     def _validate(self, job: Job) -> None:
         trainer = self.holdings.trainer_after(job.inputs.get("policy"))
-        examples = self._examples(job, trainer).get(0, [])
-        if not examples:
+        inputs = self.reader.read(job, trainer.runner.model)
+        if not (examples := inputs.examples):
             raise StageError(f"The held-out data has {self._why_empty(job, examples)}.")
         objective, groups = trainer.objective, [example.group for example in examples]
-        outputs = iter(
-            trainer.runner.outputs(groups, trainer.distribution, job.progress, objective.WANTS_DETAILS)
-        )
-        rows = []
+        outputs = trainer.runner.outputs(groups, trainer.distribution, job.progress, objective.WANTS_DETAILS)
+        if not self.is_leader:
+            return
+        remaining, rows = iter(outputs), []
         for example in examples:
-            loss, figures = objective.loss([example], [next(outputs) for _ in example.responses])
+            loss, figures = objective.loss([example], [next(remaining) for _ in example.responses])
             count, accuracy = (
                 objective.count([example]),
                 figures[str(objective.ACCURACY)].float().mean().item(),
@@ -152,42 +155,16 @@ class TrainStage(Stage):
                     "accuracy": accuracy * count,
                 }
             )
-        if self.is_leader:
-            LOSSES.write(job.folder, rows)
-
-    def _samples(self, job: Job, role: str, origin: int) -> dict[str, Row]:
-        config = self.run.config
-        require_same_vocabulary(self.vocabulary, job.inputs[role])
-        samples = index_by("sample_id", job.read(role, ROLLOUTS))
-        if config.generate and config.trains_policy and not job.step.held_out:
-            checks.check_lag(samples.values(), origin, config.staleness)
-        return samples
-
-    def _examples(self, job: Job, trainer: Trainer) -> dict[int, list[Example]]:
-        """By the iteration that their samples come from."""
-        built = job.read(self.table.name, self.table)
-        examples = {}
-        for origin in sorted({row["iteration"] for row in built}):
-            samples = self._samples(job, f"rollouts/{origin}", origin)
-            rows = [row for row in built if row["iteration"] == origin]
-            if f"reference/{origin}" in job.inputs:
-                for row in job.read(f"reference/{origin}", REFERENCE):
-                    samples[row["sample_id"]] |= row
-            if self.run.config.trains_reward_model:
-                prompts = index_by("prompt_id", job.read("prompts", PROMPTS))
-                template = uses_template(self.tokenizer, self.run.config.data.chat_template)
-                limit = min(
-                    longest_input(trainer.runner.model.lm, self.tokenizer), self.config.max_length or math.inf
-                )
-                rows = encode_samples(rows, samples, prompts, self.tokenizer, template, limit)
-            examples[origin] = make_examples(rows, samples)
-        kept = sum(len(example.items) for own in examples.values() for example in own)
-        job.count(read=len(built), kept=kept, dropped=["over_max_length"] * (len(built) - kept))
-        return examples
+        LOSSES.write(job.folder, rows)
+        if self.run.config.material == "steps":
+            found = step_probabilities(examples, outputs)
+            STEP_SCORES.write(
+                job.folder, [row | {"probabilities": found[row["sample_id"]]} for row in inputs.kept]
+            )
 
     def _check(self, job: Job, trainer: Trainer, examples: list[Example], origin: int) -> None:
         rollouts, reference = job.inputs[f"rollouts/{origin}"], job.inputs.get(f"reference/{origin}")
-        if self.run.config.trains_policy and rollouts.settings.get("policy_version") == job.step.iteration:
+        if self.run.config.is_online and rollouts.settings.get("policy_version") == job.step.iteration:
             checks.check_sampler(job, trainer.runner, examples, rollouts)
         own_digest = self.run.policy_digest(job.inputs.get("previous"))
         if reference and reference.summary["reference"] == own_digest and origin == job.step.iteration:

@@ -31,6 +31,7 @@ ARCHITECTURES = {
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 4},
     "bert": SIZE,
     "roberta": SIZE,
+    "deberta-v2": {**SIZE, "relative_attention": True, "pos_att_type": ["c2p", "p2c"]},
 }
 
 

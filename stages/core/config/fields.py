@@ -1,10 +1,21 @@
 """The kinds of value that settings hold, and what all sections share."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+)
 
 
 def _config_folder(info: ValidationInfo) -> Path | None:
@@ -66,6 +77,19 @@ def _check_name(value: str) -> str:
     return value
 
 
+def _check_endpoint(value: str) -> str:
+    if not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", value):
+        raise ValueError("must be like http://HOST:PORT/v1, with no password or query, as the run records it")
+    return value
+
+
+def _check_variable(value: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", value):
+        raise ValueError("must be the name of an environment variable, in capitals, and not the key itself")
+    return value
+
+
+Text = Annotated[str, Field(min_length=1)]
 PathOrUrl = Annotated[str, AfterValidator(_resolve_path)]
 ModelName = Annotated[str, AfterValidator(_resolve_model)]
 ChatTemplate = Annotated[str, AfterValidator(_resolve_template)]
@@ -82,6 +106,27 @@ class Section(BaseModel):
 
     # Settings that say where or how fast a stage runs, or when it gives up, and never what it makes.
     UNKEYED: ClassVar[frozenset[str]] = frozenset()
+
+    def keyed(self, omit: Collection[str] = ()) -> dict[str, Any]:
+        """Defaults stay out, so a release that adds a setting leaves old keys as they are."""
+        values = self.model_dump(exclude={*omit, *self.UNKEYED}, exclude_defaults=True)
+        inner = {name: getattr(self, name) for name in values}
+        return values | {
+            name: section.keyed() for name, section in inner.items() if isinstance(section, Section)
+        }
+
+
+class Endpoint(Section):
+    """An OpenAI-compatible server."""
+
+    UNKEYED = frozenset({"url", "api_key_env", "concurrency", "retries", "timeout"})
+
+    url: Annotated[str, AfterValidator(_check_endpoint)]
+    model: Text
+    api_key_env: Annotated[str, AfterValidator(_check_variable)] | None = None
+    concurrency: PositiveInt = 8
+    retries: NonNegativeInt = 5
+    timeout: PositiveFloat = 120.0
 
 
 class StageSection(Section):

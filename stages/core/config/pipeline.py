@@ -15,18 +15,20 @@ from pydantic import (
 from stages.core.config.fields import (
     ChatTemplate,
     Dtype,
+    Endpoint,
     ModelName,
     PathOrUrl,
     Section,
     Share,
     StageSection,
+    Text,
     listed,
 )
 from stages.core.config.score import ImplicitScorerConfig, ScoreConfig
-from stages.core.config.train import AlgorithmConfig, DpoConfig, Material, PolicyGradientConfig
+from stages.core.config.train import AlgorithmConfig, DpoConfig, Material, PolicyGradientConfig, PpoConfig
 
 # What the rows of the data hold.
-Shape = Literal["prompts", "completions", "pairs", "demonstrations"]
+Shape = Literal["prompts", "completions", "pairs", "demonstrations", "steps"]
 
 
 class DataConfig(Section):
@@ -36,6 +38,8 @@ class DataConfig(Section):
     prompts_per_iteration: PositiveInt | None = None
     chat_template: ChatTemplate = "auto"
     max_prompt_tokens: PositiveInt | None = None
+    neutral_steps: Literal["good", "bad"] = "good"
+    alternative_steps: bool = True
 
     @property
     def has_held_out(self) -> bool:
@@ -45,10 +49,15 @@ class DataConfig(Section):
         return self.eval if held_out and self.eval else self.train
 
 
+class ServerConfig(Endpoint):
+    vllm_options: bool = True
+
+
 class GenerateConfig(StageSection):
     UNKEYED = StageSection.UNKEYED | {"batch_size", "gpu_memory_utilization"}
 
-    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    engine: Literal["auto", "vllm", "transformers", "server"] = "auto"
+    server: ServerConfig | None = None
     samples_per_prompt: PositiveInt = 4
     max_new_tokens: PositiveInt = 256
     temperature: NonNegativeFloat = 1.0
@@ -64,6 +73,12 @@ class GenerateConfig(StageSection):
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.3
 
 
+class StepLabelsConfig(Section):
+    continuations: PositiveInt = 8
+    separator: Text = "\n\n"
+    soft: bool = False
+
+
 class BuildConfig(StageSection):
     pairing: Literal["best_worst", "best_random", "all_pairs"] = "best_worst"
     min_margin: NonNegativeFloat = 0.0
@@ -72,6 +87,7 @@ class BuildConfig(StageSection):
     consistency: Literal["kendall", "spearman", "toporder"] = "kendall"
     scale_advantages: bool = True
     flat_groups: Literal["keep", "drop"] = "keep"
+    step_labels: StepLabelsConfig | None = None
 
 
 class EvaluateConfig(Section):
@@ -79,6 +95,7 @@ class EvaluateConfig(Section):
     temperature: NonNegativeFloat | None = None
     every: PositiveInt = 1
     kl: bool = True
+    verifier: str | None = None
 
 
 class ChecksConfig(Section):
@@ -129,7 +146,24 @@ class Config(Section):
 
     @property
     def material(self) -> Material:
-        return self.train.MATERIAL if self.train else "pairs"
+        if self.train:
+            return self.train.MATERIAL
+        return "steps" if self.build and self.build.step_labels else "pairs"
+
+    @property
+    def step_labels(self) -> StepLabelsConfig | None:
+        """Set if this run labels steps itself, by continuing them."""
+        if self.build is None or self.material != "steps":
+            return None
+        return self.build.step_labels or StepLabelsConfig()
+
+    @property
+    def verifier(self) -> str | None:
+        """The scorer that says which held-out responses are right."""
+        maths = (
+            scorer.title for scorer in (self.score.scorers if self.score else ()) if scorer.kind == "math"
+        )
+        return self.evaluate.verifier or next(maths, None)
 
     @property
     def shape(self) -> Shape:
@@ -137,7 +171,7 @@ class Config(Section):
             return "prompts"
         if self.score:
             return "completions"
-        return "pairs" if self.material == "pairs" else "demonstrations"
+        return self.material if self.material == "pairs" or self.material == "steps" else "demonstrations"
 
     @property
     def trains_reward_model(self) -> bool:
@@ -145,25 +179,34 @@ class Config(Section):
 
     @property
     def trains_policy(self) -> bool:
-        return self.train is not None and not self.trains_reward_model
+        return self.train is not None and not self.trains_scorer
+
+    @property
+    def trains_scorer(self) -> bool:
+        return self.train is not None and self.train.algorithm in ("reward_model", "prm")
+
+    @property
+    def is_online(self) -> bool:
+        """Whether each new policy is handed to the sampler."""
+        return self.trains_policy and self.generate is not None and self.generate.engine != "server"
 
     @property
     def evaluates_by_loss(self) -> bool:
         """Whether each checkpoint is measured on fixed held-out examples, and not on its own samples."""
-        return self.train is not None and (self.generate is None or self.trains_reward_model)
+        return self.train is not None and not self.is_online
 
     @property
     def logprob_temperature(self) -> float:
         if isinstance(self.train, DpoConfig) and self.train.logprob_temperature:
             return self.train.logprob_temperature
         is_sft = self.train is not None and self.train.algorithm == "sft"
-        return 1.0 if self.implicit_scorer or is_sft else self.sampling.temperature
+        return 1.0 if self.implicit_scorer or is_sft or not self.is_online else self.sampling.temperature
 
     def sampling_for(self, held_out: bool) -> GenerateConfig:
         if not held_out:
             return self.sampling
         changes = self.evaluate.model_dump(include={"samples_per_prompt", "temperature"}, exclude_none=True)
-        if self.trains_reward_model and changes["samples_per_prompt"] == 1:  # held-out pairs need more
+        if self.evaluates_by_loss and changes["samples_per_prompt"] == 1:  # built like the training data
             del changes["samples_per_prompt"]
         return self.sampling.model_copy(update=changes)
 
@@ -196,8 +239,17 @@ class Config(Section):
             raise ValueError("evaluate: there is nothing to evaluate on; set data.eval or data.eval_share")
         if not self.score and (self.build or (self.generate and self.train)):
             raise ValueError("score: is required, because what is trained on is built from scores")
+        titles = [scorer.title for scorer in self.score.running(held_out=True)] if self.score else []
+        if self.evaluate.verifier and self.evaluate.verifier not in titles:
+            raise ValueError(
+                f"evaluate.verifier: must name a scorer; there are: {', '.join(titles) or 'none'}"
+            )
         if self.generate:
             return
+        if self.step_labels:
+            raise ValueError(
+                "generate: is required to label steps; for a file of labelled steps, leave out score"
+            )
         if self.staleness:
             raise ValueError("staleness: is about sampling, and this config has no generate section")
         if isinstance(self.train, PolicyGradientConfig):
@@ -211,14 +263,37 @@ class Config(Section):
         for key, value in (("generate", generate.temperature), ("evaluate", self.evaluate.temperature)):
             if value and value < 0.01:  # vLLM would raise it to 0.01 behind the trainer's back
                 raise ValueError(f"{key}.temperature: must be 0 (greedy) or at least 0.01")
+        if (generate.engine == "server") != (generate.server is not None):
+            raise ValueError("generate.server: goes with generate.engine=server, and each needs the other")
+        if generate.server:
+            self._check_server(generate, generate.server)
         compares = self.build is not None and self.material in ("pairs", "advantages")
         if compares and generate.samples_per_prompt < 2:
             what = "a pair" if self.material == "pairs" else "a group's baseline"
             raise ValueError(f"generate.samples_per_prompt: {what} needs at least 2 samples")
-        explores = compares or isinstance(self.train, PolicyGradientConfig)
+        picks = self.material == "winners" and generate.samples_per_prompt > 1
+        explores = compares or picks or isinstance(self.train, PolicyGradientConfig)
         if explores and (generate.temperature == 0 or generate.top_k == 1):
             key = "top_k" if generate.temperature else "temperature"
             raise ValueError(f"generate.{key}: greedy samples are all the same, so they teach nothing")
+
+    def _check_server(self, generate: GenerateConfig, server: ServerConfig) -> None:
+        if (
+            isinstance(self.train, PolicyGradientConfig)
+            or self.implicit_scorer
+            or self.step_labels
+            or self.staleness
+        ):
+            raise ValueError(
+                "generate.engine: a server never gets the weights and returns only text, so it cannot "
+                "serve PPO, RLOO, GRPO, CREAM, step labels or staleness. Use vllm or transformers"
+            )
+        if generate.stop_token_ids:
+            raise ValueError(
+                "generate.stop_token_ids: a server may have another vocabulary; use generate.stop"
+            )
+        if not server.vllm_options and (generate.top_k or generate.min_p):
+            raise ValueError("generate.server.vllm_options: without them, top_k and min_p cannot be sent")
 
     def _check_self_rewarding(self) -> None:
         if not self.generate or (self.train and not isinstance(self.train, DpoConfig)):
@@ -234,6 +309,9 @@ class Config(Section):
             return
         if isinstance(train, PolicyGradientConfig) and self.build and self.build.history == "all":
             raise ValueError(f"build.history: {train.algorithm} cannot reuse old samples; see staleness")
+        kinds = [scorer.kind for scorer in self.score.rewarding(held_out=False)] if self.score else []
+        if isinstance(train, PpoConfig) and train.step_rewards and "prm" not in kinds:
+            raise ValueError("train.step_rewards: needs a scorer of kind prm")
         is_softened = isinstance(train, DpoConfig) and train.consistency_method != "original"
         if is_softened and self.score and not self.implicit_scorer:
             raise ValueError("train.consistency_method: needs a scorer of kind implicit")

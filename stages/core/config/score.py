@@ -2,12 +2,13 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from stages.core.config.fields import (
     Bits,
     ChatTemplate,
     Dtype,
+    Endpoint,
     Function,
     ModelName,
     PathOrUrl,
@@ -16,6 +17,8 @@ from stages.core.config.fields import (
     Section,
     Share,
     StageSection,
+    Text,
+    listed,
 )
 
 
@@ -23,6 +26,7 @@ class ScorerSection(Section):
     name: ScorerName | None = None
     weight: float = 1.0
     eval_only: bool = False
+    when: dict[str, Annotated[list[str | int | float | bool], BeforeValidator(listed)]] = {}
 
 
 class RewardModelConfig(ScorerSection):
@@ -73,7 +77,65 @@ class ImplicitScorerConfig(ScorerSection):
         return self.name or "implicit"
 
 
-ScorerConfig = RewardModelConfig | PythonScorerConfig | ImplicitScorerConfig
+class PrmScorerConfig(ScorerSection):
+    kind: Literal["prm"]
+    model: ModelName
+    preset: Literal["versaprm", "math_shepherd", "qwen_math"] | None = None
+    separator: Text | None = None
+    reduce: Literal["min", "last", "mean", "product", "max"] = "min"
+    dtype: Dtype = "auto"
+    load_in_bits: Bits | None = None
+
+    @property
+    def title(self) -> str:
+        return self.name or self.model.rstrip("/").rpartition("/")[2]
+
+
+class MathScorerConfig(ScorerSection):
+    UNKEYED = frozenset({"processes"})
+
+    kind: Literal["math"]
+    column: Text = "answer"
+    require_marker: bool = True
+    timeout: PositiveFloat = 5.0
+    processes: PositiveInt = 2
+
+    @property
+    def title(self) -> str:
+        return self.name or "math"
+
+
+class JudgeConfig(ScorerSection, Endpoint):
+    UNKEYED = Endpoint.UNKEYED
+
+    kind: Literal["judge"]
+    rubric: Text
+    columns: Annotated[list[Text], BeforeValidator(listed)] = []
+    min_score: float = 0.0
+    max_score: float = 10.0
+    max_tokens: PositiveInt = 512
+
+    @property
+    def title(self) -> str:
+        return self.name or "judge"
+
+    @model_validator(mode="after")
+    def _check_scale(self) -> Self:
+        if self.min_score >= self.max_score:
+            raise ValueError("min_score must be below max_score")
+        if {"prompt", "response"} & set(self.columns):
+            raise ValueError("columns: the judge is shown `prompt` and `response` already")
+        return self
+
+
+ScorerConfig = (
+    RewardModelConfig
+    | PythonScorerConfig
+    | ImplicitScorerConfig
+    | PrmScorerConfig
+    | MathScorerConfig
+    | JudgeConfig
+)
 
 
 class ScoreConfig(StageSection):
@@ -97,8 +159,8 @@ class ScoreConfig(StageSection):
         if all(scorer.eval_only for scorer in self.scorers):
             raise ValueError("every scorer is eval_only, so training samples would have no reward")
         implicit = [scorer for scorer in self.scorers if scorer.kind == "implicit"]
-        if len(implicit) > 1 or any(scorer.eval_only for scorer in implicit):
-            raise ValueError("there can be one implicit scorer, and it cannot be eval_only")
+        if len(implicit) > 1 or any(scorer.eval_only or scorer.when for scorer in implicit):
+            raise ValueError("there can be one implicit scorer, and it takes neither eval_only nor when")
         roots: dict[str, str] = {}
         for scorer in self.python_scorers:
             if roots.setdefault(scorer.file, scorer.import_root) != scorer.import_root:

@@ -12,10 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-from stages.core.config.fields import Bits, Dtype, ModelName, Section, Share, StageSection, listed
+from stages.core.config.fields import Bits, Dtype, ModelName, Section, Share, StageSection, Text, listed
 
 # What `build` makes of the scores for an algorithm to learn from.
-Material = Literal["pairs", "winners", "advantages", "samples"]
+Material = Literal["pairs", "winners", "advantages", "samples", "steps"]
 Reference = Literal["initial", "previous"]
 
 
@@ -144,6 +144,7 @@ class PpoConfig(PolicyGradientConfig):
     value_coef: PositiveFloat = 0.1
     value_clip_range: PositiveFloat = 0.2
     critic: ModelName | None = None
+    step_rewards: bool = False
 
 
 class RlooConfig(PolicyGradientConfig):
@@ -176,8 +177,25 @@ class RewardModelTrainConfig(TrainConfig):
     algorithm: Literal["reward_model"]
 
 
+class PrmConfig(TrainConfig):
+    MATERIAL = "steps"
+
+    algorithm: Literal["prm"]
+    after_error: Literal["cut", "keep"] = "cut"
+    step_marker: Text | None = None
+    good_token: Text = "+"
+    bad_token: Text = "-"
+
+
 AlgorithmConfig = (
-    DpoConfig | PpoConfig | RlooConfig | GrpoConfig | BestOfKConfig | SftConfig | RewardModelTrainConfig
+    DpoConfig
+    | PpoConfig
+    | RlooConfig
+    | GrpoConfig
+    | BestOfKConfig
+    | SftConfig
+    | RewardModelTrainConfig
+    | PrmConfig
 )
 ALGORITHMS: dict[str, type[TrainConfig]] = {
     get_args(section.model_fields["algorithm"].annotation)[0]: section

@@ -9,9 +9,10 @@ from stages.core.config.train import ALGORITHMS
 _BUILD_KEYS = {
     "pairing": ("dpo", "reward_model"),
     "min_margin": ("dpo", "reward_model", "best_of_k"),
-    "length_penalty": tuple(name for name in ALGORITHMS if name != "sft"),
+    "length_penalty": tuple(name for name in ALGORITHMS if name not in ("sft", "prm")),
     "consistency": ("dpo",),
     "scale_advantages": ("grpo",),
+    "step_labels": ("prm",),
     "flat_groups": ("rloo", "grpo"),
 }
 

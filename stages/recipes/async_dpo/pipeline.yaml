@@ -2,7 +2,7 @@
 # It teaches a small model to continue a review on a positive note, and runs on a CPU.
 run_dir: runs/async_dpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-iterations: 6
+iterations: 4
 staleness: 1  # samples come from one policy back
 
 data:
@@ -32,4 +32,4 @@ train:
 
 evaluate:
   samples_per_prompt: 2
-  every: 3
+  every: 4

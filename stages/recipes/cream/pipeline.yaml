@@ -39,3 +39,4 @@ train:
 
 evaluate:
   samples_per_prompt: 2
+  every: 3

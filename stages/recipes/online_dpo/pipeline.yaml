@@ -2,7 +2,7 @@
 # It teaches a small model to continue a review on a positive note, and runs on a CPU.
 run_dir: runs/online_dpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-iterations: 6
+iterations: 4
 
 data:
   train: examples/openings.jsonl
@@ -31,4 +31,4 @@ train:
 
 evaluate:
   samples_per_prompt: 2
-  every: 3
+  every: 4

@@ -8,6 +8,7 @@ from stages.train.objectives.best_of_k import BestOfK
 from stages.train.objectives.dpo import Dpo
 from stages.train.objectives.grpo import Grpo
 from stages.train.objectives.ppo import Ppo
+from stages.train.objectives.prm import StepLabels
 from stages.train.objectives.reward_model import BradleyTerry
 from stages.train.objectives.rloo import Rloo
 from stages.train.objectives.sft import Sft
@@ -20,4 +21,5 @@ OBJECTIVES: dict[str, Callable[[Any], Objective]] = {
     "best_of_k": BestOfK,
     "sft": Sft,
     "reward_model": BradleyTerry,
+    "prm": StepLabels,
 }

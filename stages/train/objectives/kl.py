@@ -20,6 +20,7 @@ def kl_figures(responses: Sequence[Response], logprobs: Sequence[Tensor], coeffi
     figures = {
         "objective/entropy": torch.stack([-tokens.sum() for tokens in logprobs]),
         "val/sequence_lengths": torch.tensor([float(len(tokens)) for tokens in logprobs]),
+        "val/num_stop_token_ids": torch.tensor([response.ends_in_stop_token for response in responses]),
     }
     if responses[0].reward is not None:
         figures["objective/scores"] = logprobs[0].new_tensor([response.reward for response in responses])

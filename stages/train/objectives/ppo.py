@@ -65,13 +65,18 @@ class Ppo(PolicyGradient):
     def begin(self, examples: Sequence[Example], measure: Measure) -> Figures:
         config, figures, responses = self.config, super().begin(examples, measure), responses_of(examples)
         double = torch.zeros(0, dtype=torch.float64)
+        penalties = []
         for one in responses:
             assert one.reward is not None
             log_ratio = double.new_tensor(one.old_logprobs) - double.new_tensor(
                 one.reference_logprobs or one.old_logprobs
             )
-            rewards = token_rewards(log_ratio, one.reward, self.kl_coef, config.kl_penalty).tolist()
-            one.advantages = gae(rewards, one.old_values, config.gamma, config.gae_lambda)
+            rewards = token_rewards(
+                log_ratio, 0.0 if one.token_rewards else one.reward, self.kl_coef, config.kl_penalty
+            )
+            penalties.append(token_rewards(log_ratio, 0.0, self.kl_coef, config.kl_penalty))
+            rewards += double.new_tensor(one.token_rewards or 0.0)
+            one.advantages = gae(rewards.tolist(), one.old_values, config.gamma, config.gae_lambda)
             one.returns = [sum(both) for both in zip(one.advantages, one.old_values, strict=True)]
         if config.whiten_advantages:  # over the whole rollout, so that ranks and batches do not matter
             pooled = whiten(joined((one.advantages for one in responses), double))
@@ -92,6 +97,9 @@ class Ppo(PolicyGradient):
         return figures | {
             "ppo/mean_scores": scores,
             "ppo/std_scores": _variance(scores).sqrt(),
+            "ppo/mean_non_score_reward": torch.cat(penalties),
+            "ppo/val/mean": (old_values := joined((one.old_values for one in responses), double)),
+            "ppo/val/var": _variance(old_values),
             "ppo/returns/mean": returns,
             "ppo/returns/var": _variance(returns),
         }

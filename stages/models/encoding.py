@@ -1,4 +1,4 @@
-"""Token ids for prompts, and for responses that the data holds as text."""
+"""Token ids for prompts, and for responses that come as text."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,11 @@ from typing import Any
 
 from stages.core.errors import InputError
 from stages.core.run import Run
+from stages.core.tables import Row
 from stages.models.tokenizer import (
+    Prompt,
     as_messages,
+    encode_after,
     encode_chat,
     encode_opening,
     end_of_turn,
@@ -16,7 +19,13 @@ from stages.models.tokenizer import (
     opening_tokens,
     uses_template,
 )
-from stages.prepare.shapes import Prompt, Reply
+
+
+@dataclass(frozen=True)
+class Reply:
+    prompt: Prompt  # all that comes before it
+    text: str
+    is_finished: bool = True
 
 
 @dataclass
@@ -34,7 +43,7 @@ class Encoder:
         self.is_chat = uses_template(self.tokenizer, run.config.data.chat_template)
         self.opening = opening_tokens(self.tokenizer)
         # A reward model is given its text anew, and can do without a template or an EOS.
-        self.is_for_reward_model = run.config.trains_reward_model and run.config.generate is None
+        self.is_for_reward_model = run.config.trains_scorer and run.config.generate is None
 
     def prompt(self, prompt: Prompt, place: str) -> list[int]:
         if self.is_chat:
@@ -49,16 +58,23 @@ class Encoder:
     def reply(self, reply: Reply, place: str) -> Encoded:
         """The prompt as a sampler would get it, and the text, with one terminator if it is finished."""
         prompt = self.prompt(reply.prompt, place)
-        text = self._as_written(reply)
-        before = self._rendered(reply.prompt)
-        own, whole = self._encode(before), self._encode(before + text)
-        # Where a token would span the boundary, the prompt keeps its ids, as it does when sampling.
-        ids = whole[len(own) :] if whole[: len(own)] == own else self._encode(text)
+        ids = encode_after(self.tokenizer, self._rendered(reply.prompt), self._as_written(reply))
         if reply.is_finished and self.terminator is not None:
             while ids[-1:] == [self.terminator]:
                 ids.pop()
             ids.append(self.terminator)
         return Encoded(prompt, ids, reply.text, reply.is_finished)
+
+    def row(self, encoded: Encoded) -> Row:
+        """Its columns of the rollouts table."""
+        return {
+            "prompt_token_ids": encoded.prompt,
+            "completion_token_ids": encoded.response,
+            "completion": encoded.text,
+            "finish_reason": "stop" if encoded.is_finished else "length",
+            "ends_in_stop_token": encoded.is_finished and self.terminator is not None,
+            "trained": encoded.trained,
+        }
 
     def conversation(self, replies: Sequence[Reply], place: str) -> Iterator[Encoded]:
         """As few sequences as give each assistant turn exactly the context that it has in use.
@@ -85,9 +101,6 @@ class Encoder:
         if token is None and not self.is_for_reward_model:
             raise InputError("model: its tokenizer has no EOS token, so a response cannot be given an end.")
         return token
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _rendered(self, prompt: Prompt) -> str:
         messages = as_messages(prompt)

@@ -1,7 +1,10 @@
 """The text of a response. Scorers read it; the trainer never does."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
+
+from stages.core.tables import Row
 
 _CONTEXT_TOKENS = 6
 
@@ -15,6 +18,22 @@ def decode_continuation(tokenizer: Any, prompt: Sequence[int], response: Sequenc
     context = prompt[-_CONTEXT_TOKENS:]
     before, whole = decode(tokenizer, context), decode(tokenizer, [*context, *response])
     return whole[len(before) :] if whole.startswith(before) else decode(tokenizer, response)
+
+
+def tokens_covering(tokenizer: Any, rollout: Row, characters: int) -> int:
+    """How many of a response's tokens it takes to spell its first `characters` characters."""
+    prompt, ids, wanted = (
+        rollout["prompt_token_ids"],
+        rollout["completion_token_ids"],
+        rollout["completion"][:characters],
+    )
+
+    def covers(count: int) -> bool:
+        # A reply and a continuation are decoded differently, but only in a first space.
+        texts = decode(tokenizer, ids[:count]), decode_continuation(tokenizer, prompt, ids[:count])
+        return any(text.startswith(wanted) for text in texts)
+
+    return bisect_left(range(len(ids)), True, key=covers)
 
 
 def ends_in_stop_string(tokenizer: Any, prompt: Sequence[int], response: list[int], stops: list[str]) -> bool:

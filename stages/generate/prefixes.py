@@ -1,0 +1,46 @@
+"""Cutting sampled solutions after each step, into prompts whose continuations label that step."""
+
+from typing import Any
+
+from stages.core.job import Job
+from stages.core.solutions import split_steps
+from stages.core.tables import DROPPED, PREFIXES, PROMPTS, ROLLOUTS, STEPS, Row, index_by
+from stages.models.text import decode_continuation, tokens_covering
+
+
+def write_prefixes(job: Job, tokenizer: Any, context: int | None) -> None:
+    """A prefix is the sampled tokens themselves. The last step needs none: the reward labels it."""
+    settings, prompts = job.step.settings, index_by("prompt_id", job.read("prompts", PROMPTS))
+    rollouts = job.read("rollouts", ROLLOUTS)
+    solutions: dict[tuple[str, ...], Row] = {}
+    prefixes, dropped, unlabelled = [], [], 0
+    for rollout in rollouts:
+        name, spans = rollout["sample_id"], split_steps(rollout["completion"], settings["separator"])
+        steps = [span.text for span in spans]
+        if not steps or (rollout["prompt_id"], *steps) in solutions:
+            dropped.append({"id": name, "reason": "duplicate" if steps else "empty_response"})
+            continue
+        solutions[rollout["prompt_id"], *steps] = {
+            "sample_id": name,
+            "prompt_id": rollout["prompt_id"],
+            "steps": steps,
+        }
+        prompt_ids, ids = rollout["prompt_token_ids"], rollout["completion_token_ids"]
+        for number, span in enumerate(spans[:-1]):
+            start = ids[: tokens_covering(tokenizer, rollout, span.after)]
+            if context and len(prompt_ids) + len(start) + settings["max_new_tokens"] > context:
+                unlabelled += 1
+                continue
+            own = {"prompt_id": f"{name}+{number}", "prompt_token_ids": prompt_ids + start}
+            own["prefix"] = decode_continuation(tokenizer, prompt_ids, start)
+            prefixes.append(prompts[rollout["prompt_id"]] | own)
+
+    job.count(read=len(rollouts), kept=len(solutions), dropped=(row["reason"] for row in dropped))
+    job.summary = {"tokenizer": job.inputs["rollouts"].summary["tokenizer"], "prefixes": len(prefixes)}
+    if unlabelled:
+        job.warn("prefixes", f"{unlabelled} steps get no label: the context has no room to continue them")
+    elif not prefixes:
+        job.warn("prefixes", "no solution has two steps; check build.step_labels.separator")
+    PREFIXES.write(job.folder, prefixes)
+    STEPS.write(job.folder, list(solutions.values()))
+    DROPPED.write(job.folder, dropped)

@@ -1,0 +1,95 @@
+"""Scoring each step of a response with a process reward model."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from stages.core.config.score import PrmScorerConfig
+from stages.core.errors import InputError
+from stages.core.run import Run
+from stages.core.solutions import split_steps
+from stages.models.fast_path import choose_fast_path
+from stages.models.loading import local_device, resolve_dtype
+from stages.models.network import by_response
+from stages.models.packing import DEFAULT_BUDGET, Group, split_group
+from stages.models.prm import load_prm
+from stages.models.prm_format import FORMAT_FILE, PRESETS, PrmFormat, Reading, StepEncoder
+from stages.models.reward import longest_input
+from stages.models.sampling import Distribution
+from stages.models.tokenizer import load_tokenizer
+from stages.score.scorer import Detailed, Failed, Outcome, Progress, Response, Scorer
+
+
+class PrmScorer(Scorer):
+    def __init__(self, run: Run, config: PrmScorerConfig) -> None:
+        folder, device = run.model_folder(config.model), local_device()
+        saved = PrmFormat.saved_in(folder)
+        if saved and config.preset:
+            raise InputError(
+                f"{config.model} records its own layout in {FORMAT_FILE}; remove the scorer's preset."
+            )
+        if (layout := PRESETS[config.preset] if config.preset else saved) is None:
+            raise InputError(
+                f"{config.model} has no {FORMAT_FILE}, so its markers and polarity are unknown. "
+                f"Set the scorer's preset to one of: {', '.join(PRESETS)}."
+            )
+        self.separator = config.separator or layout.separator
+        self.encoder = StepEncoder(layout, load_tokenizer(run, config.model, "auto"))
+        options = (resolve_dtype(config.dtype), run.config.trust_remote_code, config.load_in_bits)
+        self.model, new = load_prm(folder, self.encoder, device, *options)
+        if new:
+            raise InputError(
+                f"{config.model} lacks its head, which would be random: {', '.join(sorted(new))}."
+            )
+        self.forward = by_response(self.model.to(device).eval())
+        choose_fast_path(self.model, self.forward, packing=True, flex=False)
+        self.max_tokens = longest_input(self.model.lm, self.encoder.tokenizer)
+
+    def score(self, responses: Sequence[Response], progress: Progress) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        by_question: dict[tuple[int, ...], dict[int, list[Reading]]] = {}
+        spans = [split_steps(response.completion, self.separator) for response in responses]
+        for at, response in enumerate(responses):
+            question, readings = (
+                self.encoder.question(response.prompt),
+                self.encoder.readings([span.text for span in spans[at]]),
+            )
+            if not spans[at]:
+                outcomes[at] = Failed("empty_text")
+            elif (length := len(question) + len(readings[-1].token_ids)) > self.max_tokens:
+                outcomes[at] = Failed(
+                    "too_long", f"{length} tokens, and the model reads {self.max_tokens:.0f}"
+                )
+            else:
+                by_question.setdefault(tuple(question), {})[at] = readings
+        progress(len(outcomes))
+
+        for shared, own in by_question.items():
+            found = iter(
+                self._probabilities(shared, [reading for readings in own.values() for reading in readings])
+            )
+            for at, readings in own.items():
+                steps = [score for _ in readings for score in next(found)]
+                is_finite = all(map(math.isfinite, steps))
+                outcomes[at] = (
+                    Detailed(steps=steps, step_ends=[span.end for span in spans[at]])
+                    if is_finite
+                    else Failed("not_finite")
+                )
+            progress(len(own))
+        return [outcomes[at] for at in range(len(responses))]
+
+    @torch.inference_mode()
+    def _probabilities(self, question: Sequence[int], readings: list[Reading]) -> list[list[float]]:
+        # Each distinct sequence once, so that rounding cannot rank a response above its own copy.
+        group = Group(
+            question,
+            sorted({tuple(reading.token_ids) for reading in readings}, key=lambda ids: (len(ids), ids)),
+        )
+        parts = split_group(group, self.model.layout, DEFAULT_BUDGET[self.model.device.type])
+        outputs = (output for part in parts for output in self.forward([part], Distribution()))
+        odds = dict(zip(group.responses, outputs, strict=True))
+        return [
+            odds[tuple(reading.token_ids)][reading.places].double().sigmoid().tolist() for reading in readings
+        ]

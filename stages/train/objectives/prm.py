@@ -1,0 +1,36 @@
+"""A process reward model: binary cross-entropy at each labelled step's end, averaged over those steps."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stages.core.config.train import TrainConfig
+from stages.train.examples import Example, Response, responses_of
+from stages.train.objectives.base import Figures, Objective
+
+
+class StepLabels(Objective):
+    ACCURACY = "accuracy"
+
+    def __init__(self, config: TrainConfig) -> None:
+        pass
+
+    def count(self, examples: Sequence[Example]) -> int:
+        return sum(len(_labelled(response)) for response in responses_of(examples))
+
+    def loss(self, examples: Sequence[Example], outputs: Sequence[Tensor]) -> tuple[Tensor, Figures]:
+        labelled = [_labelled(response) for response in responses_of(examples)]
+        odds = torch.cat([output[list(own)] for output, own in zip(outputs, labelled, strict=True)])
+        labels = odds.new_tensor([label for own in labelled for label in own.values()])
+        loss = F.binary_cross_entropy_with_logits(odds, labels, reduction="sum")
+        return loss, {
+            "accuracy": (odds > 0) == (labels > 0),
+            "good_probability": odds.sigmoid(),
+            "label_mean": labels,
+        }
+
+
+def _labelled(response: Response) -> dict[int, float]:
+    return {place: label for place, label in response.step_labels.items() if label is not None}
