@@ -54,10 +54,10 @@ def test_only_a_score_in_range_on_the_last_line_of_a_finished_reply_counts(proje
         "extracted/judge"
     ] == "Fine.\nScore: 7"
     assert plan.done["scorer/0/judge"].rows.dropped == {
-        "unreadable_reply": 3,
+        "unreadable_reply": 4,
         "out_of_range": 1,
         "unfinished_reply": 1,
-        "request_failed": 3,
+        "request_failed": 2,
     }
     assert (
         rows(judged(project, server.url, ["too high", "plain"], min_score=8, max_score=20), "scores")[0][
@@ -153,12 +153,13 @@ def from_server(url, **settings):
 
 
 def test_the_server_engine_sends_every_option_and_its_text_can_be_trained_on(project, server):
-    texts = [("eio", "stop"), ("cdf", "stop"), ("gg", "length"), ("x", "content_filter")]
+    texts = [("eio", "stop"), ("cdf", "stop"), ("gg", "length"), (None, "content_filter")]
     server.answer = lambda request: reply(*texts[request["seed"] % 4])
     options = (
         *from_server(server.url),
         "generate.top_k=5",
         "generate.stop=zz",
+        "generate.include_stop_string=true",
         "data.eval=eval.jsonl",
         "iterations=2",
     )
@@ -171,6 +172,7 @@ def test_the_server_engine_sends_every_option_and_its_text_can_be_trained_on(pro
         "repetition_penalty": 1,
         "max_tokens": 8,
         "stop": ["zz"],
+        "include_stop_str_in_output": True,
     }
     assert server.seen[0].items() >= (sent | {"path": "/v1/completions"}).items()
     assert len({request["seed"] for request in server.seen}) == len(server.seen) == 128
@@ -180,7 +182,8 @@ def test_the_server_engine_sends_every_option_and_its_text_can_be_trained_on(pro
     assert list(plan.done["generate/0"].rows.dropped) == ["ended_by_content_filter"]
     assert evaluations(plan)[-1]["loss"] < 0.4
 
-    project.run(*from_server(server.url, vllm_options=False), "data.chat_template=auto", "train=null")
+    chat = project.run(*from_server(server.url, vllm_options=False), "data.chat_template=auto", "train=null")
+    assert list(chat.done["generate/0"].rows.dropped) == ["ended_by_content_filter"]
     assert "top_k" not in server.seen[-1] and server.seen[-1]["path"] == "/v1/chat/completions"
 
 

@@ -16,6 +16,7 @@ from stages.core.processes import process_exists
 from stages.core.results import evaluations
 from stages.score.math_answer import MathScorer
 from stages.score.scorer import Detailed, Response
+from tests.support import tiny
 from tests.support.project import CHECKOUT, HELD_OUT, STORED, rows
 
 MATH = (*STORED, "train=null", "score.scorers=[{kind: math}]")
@@ -63,6 +64,88 @@ def test_only_one_marked_answer_outside_the_reasoning_counts(scorer, text, value
     assert score(scorer, "12", text) == [Detailed(value, extracted)]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A: There are 5 cats and 7 dogs. 5 + 7 = 12. The answer is 12.",
+        "Answer: First add 5 and 7. So the answer is 12.",
+        "#### **1. Add them**\n#### 1) Add\n#### A. Setup\nThe answer is 12",
+        "The answer is:\n\\[\n12\n\\]",
+        "The answer is\n$$\n12.\n$$",
+        "**Final Answer**\n\n12",
+        "### Final Answer\n12",
+        "**Final Answer:** Janet makes $12 every day.",
+        "The answer is 12, because 5 + 7 = 12.",
+        "The answer is 12 dollars a day",
+        "The answer is 12 cm^2",
+        "The answer is 12 (twelve)",
+        "<answer>The answer is 12.</answer>",
+        r"The final answer is $\boxed{12}$. I hope that the answer is correct.",
+        r"\boxed{12 \text{ m}} and so the answer is 12",
+        r"\boxed{x = 5 + 7 = 12}",
+        r"\boxed{\$12}",
+        r"\boxed{\textbf{12}}",
+    ],
+)
+def test_a_right_answer_counts_as_people_write_it(scorer, text):
+    assert score(scorer, "12", text)[0].value == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(rf"\boxed{{12 {tail}}}" for tail in (r"\text{ or 13 or 14}", r"\mbox{ or 13}", r"\text{ million}")),
+        *(
+            rf"\boxed{{{inside}}}"
+            for inside in (r"12 \textbf{3}", "13 = 12", "11=13=12", "12t", r"12 \mathrm{i}")
+        ),
+        *(
+            f"The answer is 12{tail}"
+            for tail in (" dozen", " trillion", " thousandths", ". Or 13.", "\nor 13", " (or 13)")
+        ),
+        "Step 1 gives \\boxed{12}.\nFinal answer: 13",
+        "#### 12\nThe answer is 13",
+        r"\boxed{12} or 13",
+        "Options:\nA: 12\nB: 13\nThe answer is C",
+        "The answer is not 12",
+        "The answer is more than 12",
+        "#### **12. Add them**",
+    ],
+)
+def test_hedging_and_changing_ones_mind_earn_nothing(scorer, text):
+    assert score(scorer, "12", text)[0].value == 0
+
+
+def test_reasoning_that_the_prompt_opened_must_be_closed(project):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    tiny.save_model(project.folder / "model", tokenizer=tokenizer, vocab_size=len(tokenizer))
+    project.write(
+        "chat.jinja", "{{ messages[0].content }}<eos>{% if add_generation_prompt %}<think>\n{% endif %}"
+    )
+    project.write_rows(
+        "completions.jsonl", [{"prompt": "q", "answer": 1, "completions": ["A: 1", "hm</think>\nA: 1"]}]
+    )
+    plan = project.run(*MATH, "model=model", "data.chat_template=chat.jinja")
+    assert [row["reward"] for row in rows(plan, "scores")] == [0, 1]
+
+
+def test_equal_answers_vote_together_and_a_verifier_must_say_right_or_wrong(project):
+    pools = {
+        "right": (r"\frac{1}{2}", "0.5", "2^{-1}", "3", "3"),
+        "wrong": (r"\dfrac{1}{4}", "0.25", "1/4", "0.5", "0.5"),
+    }
+    for name, answers in pools.items():
+        project.write_rows(
+            "completions.jsonl",
+            [{"prompt": "q", "answer": "1/2", "completions": [rf"\boxed{{{one}}}" for one in answers]}],
+        )
+        vote = evaluations(project.run(*MATH, "data.eval=completions.jsonl"))[0]["selection"][-1]
+        assert (vote["method"], vote["n"], vote["accuracy"]) == ("majority_vote", 5, name == "right")
+    with pytest.raises(InputError, match="must give 1 for right and 0 for wrong"):
+        project.run(*HELD_OUT, "evaluate.verifier=vowels")
+
+
 def test_an_unmarked_last_number_counts_only_when_asked():
     lenient = MathScorer(MathScorerConfig(kind="math", require_marker=False))
     assert score(lenient, 1200, "3 days make 1,200.") == [Detailed(1, "1200")]
@@ -73,6 +156,15 @@ def test_an_unmarked_last_number_counts_only_when_asked():
     [
         ("1/3^{40}", "1/3^{41}", 0),
         ("0.0000001", "0.0000002", 0),
+        ("3 pm", "3 am", 0),
+        ("2 ab", "2", 0),
+        (10000, r"10\,000", 1),
+        ("1/2", r"\frac 1 2", 1),
+        ("1/2", r"\frac{1}{2} \text{ cups}", 1),
+        (2.5, "2 1/2", 1),
+        (r"\log_2 8", "3", 1),
+        (r"\text{Paris}", "Paris", 1),
+        ("y = 2x + 1", "y = 1 + 2x", 1),
         ("x+y=0", "x-5=0", 0),
         (r"\pm 3", "3", 0),
         ("0.5", r"\frac{1}{2}", 1),
@@ -99,20 +191,20 @@ def test_an_expression_that_never_ends_is_killed_at_the_deadline_even_from_a_thr
 
 
 def test_gold_that_cannot_be_read_is_flagged_before_scoring_and_scores_null(project):
-    golds = ["", None, r"\frac{1", 0, "7", 7, 7.0]
+    golds = [r"\boxed{2} and \boxed{3}", "", None, r"\frac{1", 0, "7", 7, 7.0]
     project.write_rows(
         "completions.jsonl",
         [{"prompt": "q" * n, "answer": gold, "completions": ["A: 0"]} for n, gold in enumerate(golds, 1)],
     )
     plan = project.run(*MATH)
     scores = sorted(rows(plan, "scores"), key=lambda row: row["prompt"])
-    assert [row["reward"] for row in scores] == [None, None, None, 1, 0, 0, 0] and scores[3][
+    assert [row["reward"] for row in scores] == [*[None] * 4, 1, 0, 0, 0] and scores[4][
         "extracted/math"
     ] == "0"
     made = plan.done["scorer/0/math"]
     assert (
-        made.rows.dropped == {"bad_gold": 3}
-        and "3 of 7 gold answers cannot be read" in made.warnings["scorer/0/math data"]
+        made.rows.dropped == {"bad_gold": 4}
+        and "4 of 8 gold answers cannot be read" in made.warnings["scorer/0/math data"]
     )
     with pytest.raises(InputError, match="column 'solution', and no row has one"):
         project.run(*MATH, "score.scorers.0.column=solution")

@@ -155,6 +155,7 @@ def test_steps_are_stored_and_reduced_for_pairs_winners_and_advantages_without_r
     project.run(*prm)
     for reduce, function, algorithm, table, column in [
         ("last", lambda steps: steps[-1], "dpo", "pairs", "chosen"),
+        ("max", max, "rloo", "selected", "sample"),
         ("product", math.prod, "best_of_k", "selected", "sample"),
         ("mean", lambda steps: sum(steps) / len(steps), "grpo", "selected", "sample"),
     ]:

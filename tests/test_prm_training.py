@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from stages.core.errors import InputError
 from stages.core.results import evaluations
 from stages.core.tables import ROLLOUTS, SCORES
-from stages.evaluate.step_metrics import first_error_f1, position_baseline
+from stages.evaluate.step_metrics import first_error_f1, position_baseline, step_metrics
 from stages.models.prm_format import PrmFormat, StepEncoder
 from stages.report.export import export
 from tests.support import plain, tiny
@@ -142,6 +142,36 @@ def test_a_solution_that_does_not_fit_is_dropped_and_counted(project):
     }
 
 
+def test_a_prm_that_is_trained_further_keeps_its_layout_and_a_wrong_separator_is_warned_of(project):
+    write_steps(project, 4)
+    first = project.run(*LABELLED, "train.step_separator=' '", "run_dir=first")
+    second = project.run("train.algorithm=prm", *LABELLED[len(PRM) :], "model=first", "run_dir=second")
+    layouts = [PrmFormat.saved_in(policy_folder(plan, 1)) for plan in (first, second)]
+    assert layouts[0] == layouts[1] == PrmFormat(marker=".", good="y", bad="n", separator=" ")
+    scored = project.run(*STORED, "train=null", "score.scorers=[{kind: prm, model: second, load_in_bits: 4}]")
+    assert "no response with two steps" in scored.done["scorer/0/second"].warnings["second steps"]
+    exact = project.run(*STORED, "train=null", "score.scorers=[{kind: prm, model: second}]")
+    rounded, exact = ([row["reward"] for row in rows(plan, "scores")] for plan in (scored, exact))
+    assert rounded != exact and rounded == pytest.approx(exact, abs=0.2)
+
+
+def test_the_baseline_follows_a_change_of_what_is_trained_on(project):
+    write_steps(project, 20)
+    project.write_rows(
+        "held.jsonl", [{"problem": "q", "steps": list("abc"), "label": n} for n in range(-1, 3)]
+    )
+    project.run(*LABELLED, "data.eval=held.jsonl")
+    project.run(*LABELLED, "data.eval=held.jsonl", "train.after_error=keep")
+    assert "evaluate/0" in project.made
+
+
+def test_a_prm_that_gives_its_soft_labels_exactly_is_right_everywhere():
+    found = step_metrics(
+        [{"labels": own, "probabilities": own, "is_correct": True} for own in ([0.75, 0.25], [1, 0.6])]
+    )
+    assert found["accuracy"] == found["auc"] == found["first_error_f1"] == 1
+
+
 def test_first_error_f1_and_the_position_baseline():
     def solution(labels, probabilities):
         return {"labels": labels, "probabilities": probabilities}
@@ -230,6 +260,23 @@ class TestMonteCarlo:
             len(row["steps/prm"] or ()) > 1 for row in rows(plan, "scores")
         )  # it remembers the separator
         assert evaluations(plan)[-1]["scorers"]["vowels"]["change_interval"][0] > 0
+
+    def test_only_the_verifier_labels_and_labels_that_are_all_alike_are_warned_of(self, project):
+        project.write_rows("train.jsonl", [{"prompt": "sum", "answer": 1}])
+        project.reward("return [1] * len(completions)")
+        bonus = "{kind: python, function: 'rewards.py:vowels'}"
+        plan = project.run(*self.OPTIONS, f"score.scorers=[{{kind: math}}, {bonus}]", "score.unfinished=5")
+        assert "every step has the label 0" in plan.done["build/0"].warnings["labels"]
+        with pytest.raises(InputError, match="steps are labelled by one scorer"):
+            project.plan(*self.OPTIONS, f"score.scorers=[{bonus}, {bonus[:-1]}, name: other}}]")
+
+    def test_a_stop_string_that_spans_the_end_of_a_prefix_ends_the_continuation(self, project):
+        plan = project.run(*self.OPTIONS, "generate.stop=' e'", until="build/0")
+        continued = ROLLOUTS.rows(plan.run.store, plan.done["prefix-generate/0"])
+        spanning = [row for row in continued if row["completion_token_ids"][:1] == tiny.ids("e")]
+        assert spanning and all(
+            " e" not in row["completion"] and row["finish_reason"] == "stop" for row in spanning
+        )
 
     def test_a_separator_that_never_occurs_is_warned_of(self, project):
         plan = project.run(*self.OPTIONS, "build.step_labels.separator=never")

@@ -19,7 +19,7 @@ class Answer:
 
 
 class Client:
-    """The openai library retries with back-off, and waits as long as a Retry-After header asks."""
+    """The openai library retries with back-off, and waits as a Retry-After of up to two minutes asks."""
 
     def __init__(self, config: Endpoint, role: str) -> None:
         if importlib.util.find_spec("openai") is None:
@@ -60,7 +60,7 @@ class Client:
         where = f"{self.role.capitalize()} at {self.config.url}"
         try:
             choice = route.create(model=self.config.model, **request).choices[0]
-            text = choice.message.content if is_chat else choice.text
+            text = (choice.message.content or "") if is_chat else choice.text
         except (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError) as error:
             raise InputError(
                 f"{where} refused: {self._told(error)}. Check url, model and api_key_env."

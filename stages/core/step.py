@@ -49,6 +49,11 @@ class Step(BaseModel):
     keyed: dict[str, Any] = {}  # those that go into the key
 
     @property
+    def measures(self) -> bool:
+        """Whether its scorers are the held-out ones. Continuations make labels, on either side."""
+        return self.held_out and not self.continues
+
+    @property
     def stage(self) -> str:
         return _STAGE_OF.get(self.kind, self.kind)
 

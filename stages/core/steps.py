@@ -12,7 +12,7 @@ from stages.core.config.score import (
     RewardModelConfig,
     ScorerConfig,
 )
-from stages.core.config.train import PpoConfig
+from stages.core.config.train import PpoConfig, PrmConfig
 from stages.core.run import Run
 from stages.core.step import Kind, Need, Step, step_settings
 from stages.core.tables import built_table
@@ -121,7 +121,7 @@ def _samples_and_scores(run: Run, index: int, held_out: bool) -> Iterator[Step]:
         yield _step("slice", index, held_out, _prompts(held_out), **step_settings(None, seed=config.seed))
     rollouts = {"rollouts": Need(step=samples_step(config, index, held_out))}
     yield from _scores(run, index, held_out, _prompts(held_out), rollouts)
-    if labels := config.step_labels:
+    if (labels := config.step_labels) and (config.train or not held_out):
         yield from _continuations(run, index, held_out, rollouts, labels)
 
 
@@ -148,20 +148,20 @@ def _scores(
     continues: bool = False,
 ) -> Iterator[Step]:
     """One artifact per scorer, so that a new weight or another scorer's edit reruns no model."""
-    config = run.config
-    if config.score is None or not config.score.running(held_out):
+    config, measures = run.config, held_out and not continues
+    if config.score is None or not config.score.running(measures):
         return
     values = {}
-    for scorer in config.score.running(held_out):
+    for scorer in config.score.running(measures):
         name = f"{_name('scorer', index, held_out, continues)}/{scorer.title}"
         values[f"values/{scorer.title}"] = Need(step=name)
         needs = prompts | rollouts
         if scorer.kind == "implicit":
             needs |= _policy(index) | _policy(index - 1, "previous_policy")
         yield _step("scorer", index, held_out, needs, continues, name=name, **_scorer_settings(run, scorer))
-    weights = [[scorer.title, scorer.weight] for scorer in config.score.rewarding(held_out)]
+    weights = [[scorer.title, scorer.weight] for scorer in config.score.rewarding(measures)]
     reductions = {
-        scorer.title: scorer.reduce for scorer in config.score.running(held_out) if scorer.kind == "prm"
+        scorer.title: scorer.reduce for scorer in config.score.running(measures) if scorer.kind == "prm"
     }
     settings = step_settings(config.score, omit=("scorers",), weights=weights, reductions=reductions or None)
     yield _step("score", index, held_out, rollouts | values, continues, **settings)
@@ -208,6 +208,7 @@ def _build(run: Run, index: int, held_out: bool) -> Step:
         seed=config.seed,
         max_length=train and train.max_length,
         algorithm=train.algorithm if train and config.material not in ("pairs", "steps") else None,
+        labeller=config.labeller if config.step_labels else None,
         step_rewards=(isinstance(train, PpoConfig) and train.step_rewards) or None,
     )
     return _step("build", index, held_out, needs, **settings)
@@ -301,9 +302,9 @@ def _evaluation(run: Run, policy: int) -> Iterator[Step]:
                 )
             )
             needs["reference"] = Need(step=reference.name)
-    yield _step(
-        "evaluate", policy, True, needs, **step_settings(None, seed=config.seed, verifier=config.verifier)
-    )
+    after_error = config.train.after_error if isinstance(config.train, PrmConfig) else None
+    settings = step_settings(None, seed=config.seed, verifier=config.verifier, after_error=after_error)
+    yield _step("evaluate", policy, True, needs, **settings)
 
 
 def _validation(run: Run, policy: int) -> Iterator[Step]:

@@ -68,6 +68,7 @@ PROMPTS = Table(
         "prompt_json": pa.string(),
         "prompt_token_ids": _TOKENS,
         "is_chat": pa.bool_(),
+        "opens_reasoning": pa.bool_(),
         # JSON, because users' columns may change type from row to row.
         "extra_json": pa.string(),
     },

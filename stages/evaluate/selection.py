@@ -2,11 +2,14 @@
 
 import math
 import random
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from statistics import fmean
 
+from stages.core.errors import InputError
 from stages.core.hashing import derive_seed
 from stages.core.tables import Row, group_by
 from stages.evaluate.statistics import interval, mean
@@ -48,9 +51,25 @@ def _vote(attempts: Sequence[Attempt], weight: Callable[[Attempt], float]) -> At
     return next((one for one in attempts if votes and one.answer == winner), Attempt())
 
 
-def selection_figures(rows: list[Row], verifier: str, seed: int) -> list[Row]:
+def _ballot(row: Row, verifier: str) -> str | None:
+    """One text for answers that are known to be equal: the right ones, and equal fractions and decimals."""
+    answer = row.get(f"extracted/{verifier}")
+    if row[f"score/{verifier}"]:
+        return "the right answer"
+    if answer is None or " | " in answer:  # several guesses
+        return None
+    answer = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", "".join(answer.split()))
+    is_rational = re.fullmatch(r"-?\d{1,99}(\.\d{1,99}|/[1-9]\d{0,99})?", answer)
+    return str(Fraction(answer)) if is_rational else answer
+
+
+def selection_figures(rows: list[Row], verifier: str, has_answers: bool, seed: int) -> list[Row]:
     """One entry for each method and N. Prompts that the verifier could not judge at all are left out."""
     truth = f"score/{verifier}"
+    if others := {row[truth] for row in rows} - {0, 1, None}:
+        raise InputError(
+            f"evaluate.verifier: {verifier} must give 1 for right and 0 for wrong, not {min(others):g}."
+        )
     groups = {
         name: own
         for name, own in group_by("prompt_id", rows).items()
@@ -61,12 +80,11 @@ def selection_figures(rows: list[Row], verifier: str, seed: int) -> list[Row]:
     def pools(scorer: str | None) -> Iterator[tuple[str, list[Attempt]]]:
         for name, own in groups.items():
             attempts = [
-                Attempt((row[truth] or 0) > 0, row.get(f"extracted/{verifier}"), row.get(f"score/{scorer}"))
+                Attempt((row[truth] or 0) > 0, _ballot(row, verifier), row.get(f"score/{scorer}"))
                 for row in sorted(own, key=lambda row: row["sample_id"])
             ]
             yield name, attempts + [Attempt()] * (size - len(own))  # a short pool is filled with wrong ones
 
-    has_answers = f"extracted/{verifier}" in rows[0]
     methods: list[tuple[str, str | None, Callable[[Sequence[Attempt]], Attempt] | None]] = [
         ("pass", None, None)
     ]

@@ -57,7 +57,7 @@ def _step_figures(job: Job, seed: int) -> Row:
     from stages.evaluate.step_metrics import auc, position_baseline, step_metrics  # scipy is slow to import
 
     rows, labels = job.read("losses", STEP_SCORES), [row["labels"] for row in job.read("steps", STEPS)]
-    cuts = job.inputs["losses"].settings["after_error"] == "cut"
+    cuts = job.step.settings["after_error"] == "cut"
     guess = position_baseline(list(map(cut_after_error, labels)) if cuts else labels)
     blind = [row | {"probabilities": list(map(guess, range(len(row["labels"]))))} for row in rows]
     return {
@@ -90,7 +90,9 @@ def _sample_figures(job: Job, seed: int) -> Row:
             own |= {"change": mean(changes), "change_interval": interval(changes, seed)}
             own["win_rate"] = mean(_wins(rows, first, f"score/{name}"))
     if verifier := job.step.settings["verifier"]:
-        figures["selection"] = selection_figures(rows, verifier, seed)
+        scorers_of_run = job.run.config.score.scorers if job.run.config.score else []
+        has_answers = any((scorer.title, scorer.kind) == (verifier, "math") for scorer in scorers_of_run)
+        figures["selection"] = selection_figures(rows, verifier, has_answers, seed)
     if "reference" in job.inputs:
         reference = index_by("sample_id", job.read("reference", REFERENCE))
         kl = _by_prompt(

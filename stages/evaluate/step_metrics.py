@@ -60,7 +60,7 @@ def first_error_f1(solutions: Sequence[Row]) -> float | None:
     """ProcessBench's: the harmonic mean of finding the first error, and of passing a clean solution."""
     hits: dict[bool, list[bool]] = {True: [], False: []}
     for row in solutions:
-        error = first_error(row["labels"])
+        error = first_error([None if label is None else label > 0.5 for label in row["labels"]])
         if error is not None or row["labels"][-1] is not None:
             hits[error is None].append(
                 first_error([probability > 0.5 for probability in row["probabilities"]]) == error
@@ -74,7 +74,10 @@ def first_error_f1(solutions: Sequence[Row]) -> float | None:
 def position_baseline(training_labels: Sequence[Sequence[float | None]]) -> Callable[[int], float]:
     """The share of good steps at each position in training, drawn towards the overall share by one step."""
     seen = [
-        (at, label > 0) for labels in training_labels for at, label in enumerate(labels) if label is not None
+        (at, label > 0.5)
+        for labels in training_labels
+        for at, label in enumerate(labels)
+        if label is not None
     ]
     overall = fmean(is_good for _, is_good in seen) if seen else 0.5
     good, total = Counter(at for at, is_good in seen if is_good), Counter(at for at, _ in seen)
@@ -83,7 +86,7 @@ def position_baseline(training_labels: Sequence[Sequence[float | None]]) -> Call
 
 def _labelled(solutions: Sequence[Row]) -> list[tuple[float, bool]]:
     both = (one for row in solutions for one in zip(row["probabilities"], row["labels"], strict=True))
-    return [(probability, label > 0) for probability, label in both if label is not None]
+    return [(probability, label > 0.5) for probability, label in both if label is not None]
 
 
 def _share(part: int, rest: int) -> float | None:

@@ -41,7 +41,7 @@ class GenerateStage(Stage):
         if job.step.kind == "prefixes":
             write_prefixes(job, self.tokenizer, self.context)
             return
-        settings = self.run.config.sampling_for(job.step.held_out and not job.step.continues)
+        settings = self.run.config.sampling_for(job.step.measures)
         settings = settings.model_copy(update={"samples_per_prompt": job.step.settings["samples_per_prompt"]})
         distribution = Distribution(settings.temperature, settings.top_k, settings.top_p, settings.min_p)
         sampling = Sampling(distribution, settings.max_new_tokens, self.stop_ids, settings.stop)
@@ -130,15 +130,16 @@ class GenerateStage(Stage):
             text = decode(self.tokenizer, spoken)
         else:
             text = decode_continuation(self.tokenizer, prompt["prompt_token_ids"], spoken)
+        # Scorers read a continuation as the whole solution that it makes. A stop string can span the join.
+        text = prompt.get("prefix", "") + text
+        completion = cut_at_stop_string(text, settings.stop, settings.include_stop_string)
         return {
             "policy_version": job.step.settings["policy_version"],
             "prompt_token_ids": prompt["prompt_token_ids"],
             "completion_token_ids": sample.token_ids,
             "sampler_logprobs": sample.logprobs,
-            # Scorers read a continuation as the whole solution that it makes.
-            "completion": prompt.get("prefix", "")
-            + cut_at_stop_string(text, settings.stop, settings.include_stop_string),
-            "finish_reason": sample.finish_reason,
+            "completion": completion,
+            "finish_reason": sample.finish_reason if completion == text else "stop",
             "ends_in_stop_token": ends_in_stop_token,
         }
 

@@ -132,6 +132,7 @@ class PrepareStage(Stage):
             "prompt_json": json.dumps(prompt),
             "prompt_token_ids": ids,
             "is_chat": self.encoder.is_chat or not isinstance(prompt, str),
+            "opens_reasoning": self.encoder.tokenizer.decode(ids[-12:]).rstrip().endswith("<think>"),
             "extra_json": json.dumps(parsed.extra, default=str),
         }
         responses = enumerate([*map(self.encoder.row, encoded), *parsed.solutions])

@@ -13,7 +13,7 @@ from typing import Any
 from stages.core.config.score import MathScorerConfig
 from stages.core.errors import InputError, StageError
 from stages.core.processes import child_environment
-from stages.score.answers import final_answers, is_plain_number, tidy
+from stages.score.answers import final_answers, is_whole_number, tidy
 from stages.score.scorer import Detailed, Failed, Outcome, Progress, Response, Scorer
 
 _MAX_GUESSES = 4  # ways of writing one answer; more than these are guesses, and not worth checking
@@ -76,7 +76,8 @@ class MathScorer(Scorer):
 
     def _score(self, response: Response) -> Outcome:
         gold = _gold(response.extra.get(self.config.column))
-        answers = final_answers(response.completion, require_marker=self.config.require_marker)
+        text = "<think>" * response.starts_in_reasoning + response.completion
+        answers = final_answers(text, require_marker=self.config.require_marker)
         if not self._is_readable(gold):
             return Failed("bad_gold", f"{gold!r:.60}")
         is_right = 0 < len(answers) <= _MAX_GUESSES
@@ -94,7 +95,7 @@ class MathScorer(Scorer):
         return self._readable[gold]
 
     def _compare(self, gold: str, answer: str) -> bool | Failed:
-        if is_plain_number(gold) and is_plain_number(answer):
+        if is_whole_number(gold) and is_whole_number(answer):
             return int(gold) == int(answer)
         checker = self.checkers.get()
         try:
@@ -108,4 +109,4 @@ def _gold(value: Any) -> str:
     if type(value) not in (str, int, float):
         return ""
     marked = final_answers(str(value))
-    return marked[-1] if marked else tidy(str(value))
+    return "" if len(marked) > 1 else marked[0] if marked else tidy(str(value))

@@ -10,30 +10,43 @@ import re
 import resource
 import signal
 import sys
+from dataclasses import replace
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
 _MEMORY_BYTES = 4 << 30
+# Its own rule for units would drop the end of "12 \text{ or 13}", and of "12t".
+_LATEX = LatexExtractionConfig(
+    boxed_match_priority=0,
+    normalization_config=replace(LatexExtractionConfig().normalization_config, units=False),
+)
 
 
 def compare(gold: str, answer: str) -> bool | None:
     """None if the gold answer cannot be read."""
     if not (expected := _parse(gold)):
         return None
-    given = _parse(answer)
-    return bool(given) and verify(expected, given, timeout_seconds=None) and _same_size(expected[0], given[0])
+    # math-verify reads only the right end of "13 = 12".
+    sides = [answer] if re.search(r"[=<>]|\\[lg]e", gold) else answer.split("=")
+    if len(sides) > 1 and re.fullmatch(r"\s*\\?[A-Za-z]+(_\S+|\(\w+\))?\s*", sides[0]):
+        del sides[0]  # the unknown's name
+    return all(
+        given and verify(expected, given, timeout_seconds=None) and _same_size(expected[0], given[0])
+        for given in map(_parse, sides)
+    )
 
 
 def _parse(text: str) -> list[Any]:
-    braces = re.sub(r"\\.", "", text)
     # math-verify adds up "12 13", and reads what it can of a box that closes early.
-    if re.search(r"\d\s+\d", text) or braces.count("{") != braces.count("}"):
+    braces, digits = re.sub(r"\\.", "", text), re.sub(r"[_^]\d|frac\s*\d\s*\d", "", text)
+    if re.search(r"\d\s+\d", digits) or braces.count("{") != braces.count("}"):
         return []
     text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1\\times 10^{\2}", text)
+    text = re.sub(r"frac\s*(\d)\s*(\d)", r"frac{\1}{\2}", text)
     options = {"fallback_mode": "no_fallback", "extraction_mode": "first_match", "parsing_timeout": None}
-    return list(parse(f"\\boxed{{{text}}}", [LatexExtractionConfig(boxed_match_priority=0)], **options))
+    return list(parse(f"\\boxed{{{text}}}", [_LATEX], **options))
 
 
 def _same_size(first: Any, second: Any) -> bool:

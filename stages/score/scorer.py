@@ -12,6 +12,7 @@ class Response:
     completion: str
     completion_ids: list[int]
     extra: dict[str, Any]
+    starts_in_reasoning: bool = False  # the prompt, or its template, ends by opening a think block
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,7 @@ class ScoreStage(Stage):
         routed = {name: extra for name, extra in extras.items() if _is_routed(config, extra)}
         if 0 in (job.step.iteration, job.step.policy) and not job.step.continues:
             _check_data(job, config, scorer, routed, absent)
+        most_steps = 0
         skipped: list[str] = []
         needed: list[Outcome] = []  # those that no rule overrides
         for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, job.inputs["rollouts"])):
@@ -85,6 +86,7 @@ class ScoreStage(Stage):
                     completion=rollout["completion"],
                     completion_ids=rollout["completion_token_ids"],
                     extra=absent | extras[rollout["prompt_id"]],
+                    starts_in_reasoning=prompts[rollout["prompt_id"]].get("opens_reasoning", False),
                 )
                 for rollout in own
             ]
@@ -93,6 +95,7 @@ class ScoreStage(Stage):
             values = {rollout["sample_id"]: _value_columns(outcome) for rollout, outcome in scored}
             rows = [{"sample_id": row["sample_id"], **values.get(row["sample_id"], {})} for row in rollouts]
             (DETAILED_VALUES if config.kind in DETAILS else VALUES).write(job.folder, rows, shard)
+            most_steps = max([most_steps, *(len(row.get("steps") or ()) for row in rows)])
             skipped += ["not_routed"] * (len(rollouts) - len(own))
             skipped += [outcome.reason for _, outcome in scored if isinstance(outcome, Failed)]
             needed += [
@@ -101,6 +104,8 @@ class ScoreStage(Stage):
 
         job.count(read=total, kept=total - len(skipped), dropped=skipped)
         self._check_failures(job, title, needed)
+        if most_steps == 1:
+            job.warn(f"{title} steps", f"{title} found no response with two steps; check its `separator`")
 
     def _rules(self, job: Job) -> ScoreConfig:
         """The end of a solution is no whole response, so it is never too short."""
@@ -120,7 +125,7 @@ class ScoreStage(Stage):
 
     def _combine(self, job: Job) -> None:
         self._check_unfinished(job)
-        held_out = job.step.held_out
+        held_out = job.step.measures
         titles = [scorer.title for scorer in self.config.running(held_out)]
         values = {title: index_by("sample_id", job.read(f"values/{title}", VALUES)) for title in titles}
         rewards: list[float] = []

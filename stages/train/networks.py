@@ -56,23 +56,22 @@ def load_trainable(folder: Path, run: Run, device: torch.device) -> Network:
 
 
 def _step_encoder(run: Run, train: PrmConfig) -> StepEncoder:
+    """A PRM that is trained further keeps its layout, as far as the config does not set another."""
     config, tokenizer = run.config, load_policy_tokenizer(run)
-    layout: dict[str, Any] = {"good": train.good_token, "bad": train.bad_token}
-    if is_encoder(load_model_config(run.model_folder(config.model, weights=False), config.trust_remote_code)):
-        if (separator := tokenizer.sep_token or tokenizer.eos_token or train.step_marker) is None:
+    start = run.model_folder(config.model, weights=False)
+    layout = PrmFormat.saved_in(start)
+    if layout is None and is_encoder(load_model_config(start, config.trust_remote_code)):
+        if (marker := tokenizer.sep_token or tokenizer.eos_token or train.step_marker) is None:
             raise InputError("train.step_marker: is required, because the tokenizer has no separator token.")
-        layout = {
-            "head": "encoder",
-            "question_end": separator,
-            "marker": separator,
-            "good": "good",
-            "bad": "bad",
-        }
-    if train.step_marker:
-        layout["marker"] = train.step_marker
-    if config.step_labels:
-        layout["separator"] = config.step_labels.separator
-    return StepEncoder(PrmFormat(**layout), tokenizer)
+        layout = PrmFormat(head="encoder", question_end=marker, marker=marker, good="good", bad="bad")
+    changes = {
+        "marker": train.step_marker,
+        "separator": train.step_separator or (config.step_labels and config.step_labels.separator),
+        "good": train.good_token,
+        "bad": train.bad_token,
+    }
+    given = {name: value for name, value in changes.items() if value}
+    return StepEncoder((layout or PrmFormat()).model_copy(update=given), tokenizer)
 
 
 def _reward_head(size: int, seed: int) -> torch.Tensor:

@@ -19,7 +19,7 @@ def reply(text, finish_reason="stop"):
     return (
         200,
         {},
-        {"choices": [{"message": {"content": text}, "text": text, "finish_reason": finish_reason}]},
+        {"choices": [{"message": {"content": text}, "text": text or "", "finish_reason": finish_reason}]},
     )
 
 

@@ -166,6 +166,12 @@ class Config(Section):
         return self.evaluate.verifier or next(maths, None)
 
     @property
+    def labeller(self) -> str | None:
+        """The scorer that says whether a continuation is right. A sum of several could not."""
+        titles = [scorer.title for scorer in self.score.running(held_out=False)] if self.score else []
+        return self.verifier if self.verifier in titles else titles[0] if len(titles) == 1 else None
+
+    @property
     def shape(self) -> Shape:
         if self.generate:
             return "prompts"
@@ -244,6 +250,8 @@ class Config(Section):
             raise ValueError(
                 f"evaluate.verifier: must name a scorer; there are: {', '.join(titles) or 'none'}"
             )
+        if self.step_labels and not self.labeller:
+            raise ValueError("score.scorers: steps are labelled by one scorer; add a math one, or keep one")
         if self.generate:
             return
         if self.step_labels:
@@ -292,8 +300,10 @@ class Config(Section):
             raise ValueError(
                 "generate.stop_token_ids: a server may have another vocabulary; use generate.stop"
             )
-        if not server.vllm_options and (generate.top_k or generate.min_p):
-            raise ValueError("generate.server.vllm_options: without them, top_k and min_p cannot be sent")
+        if not server.vllm_options and (generate.top_k or generate.min_p or generate.include_stop_string):
+            raise ValueError(
+                "generate.server.vllm_options: are needed for top_k, min_p and include_stop_string"
+            )
 
     def _check_self_rewarding(self) -> None:
         if not self.generate or (self.train and not isinstance(self.train, DpoConfig)):

@@ -183,8 +183,9 @@ class PrmConfig(TrainConfig):
     algorithm: Literal["prm"]
     after_error: Literal["cut", "keep"] = "cut"
     step_marker: Text | None = None
-    good_token: Text = "+"
-    bad_token: Text = "-"
+    step_separator: Text | None = None
+    good_token: Text | None = None
+    bad_token: Text | None = None
 
 
 AlgorithmConfig = (

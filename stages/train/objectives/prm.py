@@ -26,7 +26,7 @@ class StepLabels(Objective):
         labels = odds.new_tensor([label for own in labelled for label in own.values()])
         loss = F.binary_cross_entropy_with_logits(odds, labels, reduction="sum")
         return loss, {
-            "accuracy": (odds > 0) == (labels > 0),
+            "accuracy": (odds > 0) == (labels > 0.5),
             "good_probability": odds.sigmoid(),
             "label_mean": labels,
         }
