@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from stages.core.processes import disable_telemetry
+from stages.generate.transformers_engine import TransformersEngine
 from tests.support import tiny
 from tests.support.project import CHECKOUT, Project
 
@@ -42,3 +43,17 @@ def project(tmp_path, model):
 @pytest.fixture(scope="session")
 def classifier(tmp_path_factory):
     return tiny.save_classifier(tmp_path_factory.mktemp("classifier"), seed=2)
+
+
+@pytest.fixture
+def noisy_sampler(monkeypatch):
+    """Its log-probs are off by +0.5 and -0.5 in turn, which a mean would hide."""
+    sample = TransformersEngine.sample
+
+    def noisy(*arguments):
+        groups = sample(*arguments)
+        for one in (one for group in groups for one in group):
+            one.logprobs[:] = [value + 0.5 * (-1) ** at for at, value in enumerate(one.logprobs)]
+        return groups
+
+    monkeypatch.setattr(TransformersEngine, "sample", noisy)

@@ -9,7 +9,6 @@ import torch
 from stages.build.builders import build_advantages
 from stages.build.pairing import Candidate
 from stages.core.errors import InputError, StageError
-from stages.generate.transformers_engine import TransformersEngine
 from stages.train.examples import Example, Response
 from stages.train.objectives import OBJECTIVES, ppo
 from stages.train.trainer import Trainer
@@ -217,16 +216,7 @@ class TestGroups:
 
 
 class TestImportanceWeights:
-    def test_noise_that_cancels_alarms_and_is_logged_and_capped(self, project, monkeypatch):
-        sample = TransformersEngine.sample
-
-        def noisy(*arguments):
-            groups = sample(*arguments)
-            for one in (one for group in groups for one in group):
-                one.logprobs[:] = [value + 0.5 * (-1) ** at for at, value in enumerate(one.logprobs)]
-            return groups
-
-        monkeypatch.setattr(TransformersEngine, "sample", noisy)
+    def test_noise_that_cancels_alarms_and_is_logged_and_capped(self, project, noisy_sampler):
         with pytest.raises(StageError, match=r"sampler's by 0.5 per token on average \(p99 0.5, max 0.5\)"):
             project.run("train.algorithm=grpo")
         plan = project.run("train.algorithm=grpo", "checks.max_logprob_gap=1", "train.importance_cap=1.5")

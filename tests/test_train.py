@@ -12,7 +12,6 @@ from stages.core.job import execute
 from stages.core.run import Run
 from stages.core.worker import create_stage
 from stages.generate import stage as generate_stage
-from stages.generate.transformers_engine import TransformersEngine
 from stages.models import loading
 from stages.train import checkpoint
 from stages.train.objectives import dpo
@@ -128,16 +127,7 @@ def test_sampler_policy_and_reference_agree_under_every_sampling_option(project,
     assert summary["sampler_gap"]["max"] < 1e-4 and summary["reference_gap"]["max"] < 1e-4
 
 
-def test_a_sampler_that_disagrees_stops_the_run_even_if_its_errors_cancel(project, monkeypatch):
-    sample = TransformersEngine.sample
-
-    def noisy(*arguments):
-        groups = sample(*arguments)
-        for one in (one for group in groups for one in group):
-            one.logprobs[:] = [value + 0.5 * (-1) ** at for at, value in enumerate(one.logprobs)]
-        return groups
-
-    monkeypatch.setattr(TransformersEngine, "sample", noisy)
+def test_a_sampler_that_disagrees_stops_the_run_even_if_its_errors_cancel(project, noisy_sampler):
     with pytest.raises(StageError, match=r"differ from the sampler's by 0.5 .* likely cause"):
         project.run()
     assert "train/0" in project.run("checks.max_logprob_gap=0.6").done

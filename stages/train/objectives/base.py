@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from stages.core.config.train import TrainConfig
 from stages.train.examples import Example
 
 # One value per pair, response or token. A step logs their mean, or under a name `*_var` their variance.
@@ -16,6 +17,9 @@ Measure = Callable[[Sequence[Example]], None]
 class Objective:
     WANTS_DETAILS: ClassVar[bool] = False  # whether outputs are rows of `Tokens`, and not bare log-probs
     ACCURACY: ClassVar[str | None] = None  # the figure that says how often the model is right
+
+    def __init__(self, config: TrainConfig) -> None:
+        pass
 
     def begin(self, examples: Sequence[Example], measure: Measure) -> Figures:
         """Called with all of an iteration's examples, before its first step."""

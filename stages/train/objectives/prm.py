@@ -6,16 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stages.core.config.train import TrainConfig
 from stages.train.examples import Example, Response, responses_of
 from stages.train.objectives.base import Figures, Objective
 
 
 class StepLabels(Objective):
     ACCURACY = "accuracy"
-
-    def __init__(self, config: TrainConfig) -> None:
-        pass
 
     def count(self, examples: Sequence[Example]) -> int:
         return sum(len(_labelled(response)) for response in responses_of(examples))

@@ -6,16 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stages.core.config.train import TrainConfig
 from stages.train.examples import Example, pairs_of, responses_of
 from stages.train.objectives.base import Figures, Objective
 
 
 class BradleyTerry(Objective):
     ACCURACY = "accuracy"
-
-    def __init__(self, config: TrainConfig) -> None:
-        pass
 
     def count(self, examples: Sequence[Example]) -> int:
         return len(pairs_of(examples))

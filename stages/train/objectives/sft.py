@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stages.core.config.train import TrainConfig
 from stages.models.logprobs import Tokens
 from stages.train.examples import Example, responses_of
 from stages.train.objectives.base import Figures, Objective
@@ -14,9 +13,6 @@ from stages.train.objectives.base import Figures, Objective
 class Sft(Objective):
     WANTS_DETAILS = True
     ACCURACY = "mean_token_accuracy"
-
-    def __init__(self, config: TrainConfig) -> None:
-        pass
 
     def count(self, examples: Sequence[Example]) -> int:
         return sum(_trained(examples))
