@@ -10,9 +10,16 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 from tests.support.project import wait_for
+
+# The `vllm` command looks up its version under that name, and the CPU build is installed under another.
+VLLM = """
+from types import SimpleNamespace
+import vllm, vllm.entrypoints.cli.main as cli
+cli.importlib = SimpleNamespace(metadata=SimpleNamespace(version=lambda name: vllm.__version__))
+cli.main()
+"""
 
 
 def reply(text, finish_reason="stop"):
@@ -60,7 +67,7 @@ def stand_in():
 def vllm_serve(model, log, key):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", port]
+    command = [sys.executable, "-c", VLLM, "serve", model, "--host", "127.0.0.1", "--port", port]
     command += ["--served-model-name", "tiny", "--api-key", key, "--dtype", "float32", "--enforce-eager"]
     command += [
         "--no-enable-chunked-prefill",
