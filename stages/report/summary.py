@@ -21,7 +21,7 @@ from stages.report.lines import number, with_interval
 _SAMPLES = 4
 _SAMPLE_CHARACTERS = 300
 _COLUMNS = (
-    ("reward_mean", "held-out reward [95%]", ".2f"),
+    ("reward_mean", "held-out reward", ".2f"),
     ("reward_change", "change [95%]", "+.2f"),
     ("win_rate", "wins", ".0%"),
     ("kl", "KL", ".1f"),
@@ -38,7 +38,7 @@ def evaluation_table(figures: list[dict[str, Any]]) -> Table:
         return "" if row.get(name) is None else with_interval(row[name], bounds, form)
 
     columns = [column for column in _COLUMNS if any(row.get(column[0]) is not None for row in figures)]
-    table = Table("policy", *(title for _, title, _ in columns), box=None)
+    table = Table("policy", *(title for _, title, _ in columns), box=None, pad_edge=False)
     for row in figures:
         table.add_row(str(row["policy"]), *(cell(row, name, form) for name, _, form in columns))
     return table
