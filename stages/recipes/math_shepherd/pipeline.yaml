@@ -1,4 +1,5 @@
 # A round of DPO whose only reward is the process reward model that prm.yaml makes, so run that first.
+# A PRM this small is weak, and the policy games it: watch the math scorer, which is not trained on.
 run_dir: runs/dpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 seed: 1  # other problems than the PRM's own come first
