@@ -27,17 +27,19 @@ def label_steps(job: Job, scores: Mapping[str, Row], soft: bool) -> tuple[list[R
     rewards = index_by("sample_id", job.read("continuation_scores", SCORES))
     continued = group_by("prompt_id", job.read("continuations", ROLLOUTS))
     dropped = {row["id"]: row["reason"] for row in job.read("prefixes", DROPPED)}
-    rows, labeller = [], job.step.settings["labeller"]
+    labeller: str = job.step.settings["labeller"]
+    rows: list[Row] = []
     for solution in job.read("prefixes", STEPS):
         name = solution["sample_id"]
         if (reward := _verdict(scores[name], labeller)) is None:
             dropped[name] = scores[name]["reason"] or "not_routed"
             continue
-        outcomes = [
+        outcomes: list[list[float | None]] = [
             [_verdict(rewards[one["sample_id"]], labeller) for one in continued.get(f"{name}+{number}", ())]
             for number in range(len(solution["steps"]) - 1)
         ]
-        labels = [monte_carlo_label(own, soft) for own in (*outcomes, [reward])]
+        outcomes.append([reward])
+        labels = [monte_carlo_label(own, soft) for own in outcomes]
         rows.append(
             solution | {"iteration": job.step.iteration or 0, "labels": labels, "is_correct": reward > 0}
         )
