@@ -66,6 +66,7 @@ def test_the_stages_by_hand_give_the_same_result_as_the_orchestrator(project):
     project.by_hand("evaluate", "--iteration", "1", *HELD_OUT)
     expected = digests(project.plan(*HELD_OUT, "run_dir=orchestrated"))
     unasked = {"eval-generate/1", "eval-scorer/1/vowels", "eval-score/1", "evaluate/1", "evaluate/0"}
+    unasked.add("eval-reference/1/policy-0")
     assert digests(project.plan(*HELD_OUT)) == {name: expected[name] for name in expected.keys() - unasked}
 
 
@@ -118,8 +119,8 @@ def test_a_worker_that_raises_ends_the_run_with_its_traceback_and_the_same_comma
     project.run(until="score/0")
     wrapper = project.write(
         "python.py",
-        f"#!{sys.executable}\nimport os, runpy, sys\nimport stages.build.stage as stage\n"
-        "if os.path.exists('fault'): stage.pair_up = lambda *given: 1 / 0\n"
+        f"#!{sys.executable}\nimport os, runpy, sys\nimport stages.build.builders as builders\n"
+        "if os.path.exists('fault'): builders.pair_up = lambda *given: 1 / 0\n"
         "sys.argv = sys.argv[3:]\nrunpy.run_module(sys.argv[0], run_name='__main__')\n",
     )
     wrapper.chmod(0o755)
@@ -182,7 +183,7 @@ def test_init_writes_the_default_run_and_overwrites_nothing(project):
     before = project.config.read_text()
     assert "exists already" in project.baton("init", code=2)
     assert project.config.read_text() == before and not (project.folder / "examples").exists()
-    assert "The recipes are: quickstart" in project.baton("init", "--recipe", "other", code=2)
+    assert "ppo, prm, quickstart, reward_model" in project.baton("init", "--recipe", "other", code=2)
 
 
 def test_the_wheel_holds_every_module_and_works_outside_the_checkout(project, tmp_path, monkeypatch):
