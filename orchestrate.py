@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from stages.core.errors import BatonError
+from stages.core.errors import DISK_FULL, BatonError, is_disk_full
 
 if TYPE_CHECKING:
     from stages.core.plan import Plan
@@ -22,10 +22,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-ConfigFile = Annotated[Path, typer.Argument(help="The YAML config.")]
+ConfigFile = Annotated[
+    str, typer.Argument(help="The YAML config, or a run directory for the config it last ran with.")
+]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 RunDir = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or the config that names it.")]
 Iteration = Annotated[int | None, typer.Option(min=0, help="The iteration, counted from 0.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
 
 
 @app.command()
@@ -44,19 +48,50 @@ def init(
 
 
 @app.command()
-def run(config: ConfigFile, overrides: Overrides = None) -> None:
+def run(config: ConfigFile, overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Make whatever is missing or stale. The same command resumes."""
-    from stages.loop.lock import sole_orchestrator
+    from stages.core.lock import locked
+    from stages.core.work import Goal
     from stages.loop.scheduler import Scheduler
+    from stages.report.dry_run import dry_run_lines
     from stages.report.progress import ProgressDisplay
     from stages.report.summary import print_summary
 
     plan, console = _plan(config, overrides or []), Console(highlight=False)
-    with sole_orchestrator(plan.run.store.root), ProgressDisplay(console) as display:
+    if dry_run:
+        print("\n".join(dry_run_lines(plan)))
+        return
+    with locked(plan.run.store.root), ProgressDisplay(console) as display:
         plan.run.save()
         print(f"{plan.run.store.root}: {len(plan.done)} of {len(plan.steps)} steps are done", flush=True)
-        Scheduler(plan, list(plan.steps.values()), display).run()
+        Scheduler(plan, Goal.whole_run(plan), display, prunes=True).run()
     print_summary(plan, console)
+
+
+@app.command()
+def fork(
+    run_dir: RunDir,
+    new_run: Annotated[str, typer.Argument(help="The new run directory.")],
+    overrides: Overrides = None,
+    iteration: Annotated[int, typer.Option(min=0, help="The first iteration that the changes apply to.")] = 0,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Train on RUN's stored samples throughout.")
+    ] = False,
+    no_run: Annotated[
+        bool, typer.Option("--no-run", help="Only create it, for `baton run NEW_RUN`.")
+    ] = False,
+) -> None:
+    """Start a new run that reuses whatever of RUN still holds. The same command resumes it."""
+    from stages.core.processes import disable_telemetry
+    from stages.loop.fork import create_fork, existing_fork
+    from stages.report.progress import ProgressDisplay
+
+    disable_telemetry()
+    if not existing_fork(parent := _run_dir(run_dir), new_run, iteration, replay):
+        with ProgressDisplay(Console(highlight=False)) as display:
+            create_fork(parent, new_run, iteration, replay, overrides or [], display)
+    if not no_run:
+        run(new_run, overrides)
 
 
 @app.command()
@@ -69,24 +104,21 @@ def stage(
     force: Annotated[bool, typer.Option("--force", help="Make it again even if it is done.")] = False,
 ) -> None:
     """Run one stage of one iteration."""
+    from stages.core.lock import locked
     from stages.core.selection import select
-    from stages.loop.lock import sole_orchestrator
     from stages.loop.scheduler import Scheduler
     from stages.report.progress import ProgressDisplay
 
     plan = _plan(config, overrides or [])
-    selection = select(plan, name, iteration, policy, [str(config), *(overrides or [])])
-    forced = [step.name for step in selection.steps] if force else []
-    with sole_orchestrator(plan.run.store.root), ProgressDisplay(Console(highlight=False)) as display:
+    selection = select(plan, name, iteration, policy, [config, *(overrides or [])])
+    with locked(plan.run.store.root), ProgressDisplay(Console(highlight=False)) as display:
         plan.run.save()
-        if not Scheduler(plan, selection.support + selection.steps, display, forced).run():
+        if not Scheduler(plan, selection.goal(force), display).run():
             print(f"{name} is done already; --force makes it again.")
 
 
 @app.command()
-def status(
-    run_dir: RunDir, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
+def status(run_dir: RunDir, as_json: AsJson = False) -> None:
     """Show each stage's state, and the held-out figures so far."""
     from stages.report.status import print_status, run_status
 
@@ -116,23 +148,50 @@ def export(
     print(export(_open(run_dir), what, to, iteration, policy))
 
 
-def _plan(config: Path, overrides: list[str]) -> "Plan":
-    from stages.core.config_file import load_config
+@app.command()
+def lineage(
+    run_dir: RunDir,
+    policy: Annotated[str | None, typer.Option(metavar="N|best", help="By default, the last.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the model, samples, scorers and settings behind a policy."""
+    from stages.report.lineage import lineage, lineage_lines
+
+    found = lineage(_open(run_dir), policy)
+    print(json.dumps(found, indent=1) if as_json else "\n".join(lineage_lines(found)))
+
+
+@app.command()
+def gc(run_dir: RunDir, dry_run: DryRun = False) -> None:
+    """Free what the run, as it was last started, does not need."""
+    from stages.core.lock import locked
+    from stages.loop.garbage import collect_garbage
+
+    with locked(_open(run_dir).run.store.root):
+        collect_garbage(_open(run_dir), print, dry_run=dry_run)
+
+
+def _plan(config: str, overrides: list[str]) -> "Plan":
     from stages.core.plan import Plan
     from stages.core.processes import disable_telemetry
     from stages.core.run import Run
 
     disable_telemetry()
-    return Plan(Run.from_config(load_config(config, overrides)))
+    return Plan(Run.from_command(config, overrides))
+
+
+def _run_dir(run_dir: str) -> str:
+    from stages.core.config_file import load_config
+
+    is_config = run_dir.endswith((".yaml", ".yml")) and Path(run_dir).is_file()
+    return load_config(Path(run_dir)).run_dir if is_config else run_dir
 
 
 def _open(run_dir: str) -> "Plan":
-    from stages.core.config_file import load_config
     from stages.core.plan import Plan
     from stages.core.run import Run
 
-    is_config = run_dir.endswith((".yaml", ".yml")) and Path(run_dir).is_file()
-    return Plan(Run.open(load_config(Path(run_dir)).run_dir if is_config else run_dir))
+    return Plan(Run.open(_run_dir(run_dir)))
 
 
 def main() -> None:
@@ -147,6 +206,11 @@ def main() -> None:
     except BatonError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        print(f"error: {error}\n{DISK_FULL}", file=sys.stderr)
+        sys.exit(1)
 
 
 if __name__ == "__main__":

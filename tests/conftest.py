@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -7,6 +8,7 @@ import torch
 from stages.core.processes import disable_telemetry
 from stages.generate.transformers_engine import TransformersEngine
 from tests.support import tiny
+from tests.support.in_process import Commands
 from tests.support.project import CHECKOUT, Project
 
 disable_telemetry()
@@ -17,6 +19,7 @@ torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
+    gc.freeze()  # or every collection walks through all that the libraries have loaded
     for library in ("vllm", "deepspeed"):
         if item.get_closest_marker(library) and importlib.util.find_spec(library) is None:
             if os.environ.get("CI"):
@@ -38,6 +41,11 @@ def model(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path, model):
     return Project(tmp_path / "project", model)
+
+
+@pytest.fixture
+def baton(project, monkeypatch):
+    return Commands(project, monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -1,37 +1,16 @@
 """The command line, with real worker processes."""
 
 import json
-import os
 import re
 import shutil
-import signal
 import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
 from stages.core.config_file import load_config
-from tests.support.project import CHECKOUT, REWARDS, digests, wait_for
+from tests.support.project import CHECKOUT, REWARDS, digests
 
 HELD_OUT = ("data.eval=eval.jsonl", "iterations=2")
-WAITING_REWARD = f"""{REWARDS}
-import os, pathlib, subprocess, sys, time
-score = vowels
-def vowels(completions, **columns):
-    if pathlib.Path("hold").exists():
-        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
-        pathlib.Path("pids").write_text(f"{{os.getpid()}} {{child.pid}}")
-        time.sleep(100)
-    return score(completions)
-"""
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
-    except OSError:
-        return False
 
 
 def test_a_run_uses_warm_workers_reports_its_result_and_then_has_nothing_to_do(project):
@@ -113,54 +92,6 @@ def test_bad_input_gets_a_message_and_exit_code_2_even_from_a_worker(project):
     ]:
         output = project.baton(*arguments, code=2)
         assert message in output and "Traceback" not in output
-
-
-def test_a_worker_that_raises_ends_the_run_with_its_traceback_and_the_same_command_resumes(project):
-    project.run(until="score/0")
-    wrapper = project.write(
-        "python.py",
-        f"#!{sys.executable}\nimport os, runpy, sys\nimport stages.build.builders as builders\n"
-        "if os.path.exists('fault'): builders.pair_up = lambda *given: 1 / 0\n"
-        "sys.argv = sys.argv[3:]\nrunpy.run_module(sys.argv[0], run_name='__main__')\n",
-    )
-    wrapper.chmod(0o755)
-    fault = project.write("fault", "")
-    command = ("run", "pipeline.yaml", "build.python=./python.py")
-    output = project.baton(*command, code=1)
-    assert "Traceback" in output and "ZeroDivisionError" in output and "build.log" in output
-    assert project.status()["iterations"][0]["stages"]["build"]["state"] == "failed"
-    fault.unlink()
-    assert "4 of 7 steps are done" in project.baton(*command)
-    assert project.status()["state"] == "done"
-
-
-@pytest.mark.parametrize(
-    ("victim", "number", "code"),
-    [
-        ("worker", signal.SIGKILL, 1),
-        ("baton", signal.SIGKILL, -9),
-        ("baton", signal.SIGTERM, 143),
-        ("baton", signal.SIGINT, 130),
-    ],
-)
-def test_whoever_is_killed_nothing_lives_on_and_the_run_resumes(project, victim, number, code):
-    project.write("rewards.py", WAITING_REWARD)
-    project.run("train=null", until="generate/0")
-    hold, pids = project.write("hold", ""), project.folder / "pids"
-    with project.start("train=null") as baton:
-        try:
-            worker, grandchild = map(int, wait_for(lambda: pids.exists() and pids.read_text()).split())
-            assert project.status()["state"] == "running"
-            assert "Another `baton` command" in project.baton("run", "pipeline.yaml", "train=null", code=2)
-            os.kill(worker if victim == "worker" else baton.pid, number)
-            output = baton.communicate(timeout=60)[0]
-        finally:
-            baton.kill()
-    assert baton.returncode == code and ("killed by SIGKILL" in output) == (victim == "worker")
-    wait_for(lambda: not is_running(worker) and not is_running(grandchild), 10)
-    hold.unlink()
-    project.baton("run", "pipeline.yaml", "train=null")
-    assert project.status()["state"] == "done"
 
 
 def test_planning_pairing_and_inspection_import_no_model_library(project):

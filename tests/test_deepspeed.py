@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support import plain, tiny
-from tests.support.project import digests, policy_folder, rows, trainer_state, weights
+from tests.support.project import OFFLINE, digests, policy_folder, rows, trainer_state, wait_for, weights
 
 pytestmark = pytest.mark.deepspeed
 
@@ -83,6 +83,49 @@ os._exit(0)
     assert plain.largest_gap(plain.load(project.folder / "out"), [reply]) < 1e-4
 
 
+def test_two_ranks_survive_running_out_of_memory_save_on_sigterm_and_one_process_goes_on(
+    project, monkeypatch
+):
+    options = (*OPTIONS, *OFFLINE, "train.epochs=4", "data.prompts_per_iteration=12")
+    single = project.run(*options, "run_dir=single")
+    project.run(*options, until="reference/0/policy-0")
+    (project.folder / "site").mkdir()
+    project.write(
+        "site/sitecustomize.py",
+        """
+import os, pathlib, time
+if os.environ.get("RANK") == "1":
+    from stages.core import stopping
+    from stages.train.trainer import Trainer
+    original = Trainer.step
+    def step(self, *given):
+        if self.steps_taken == 2 and self.runner.budget.tokens > 256:
+            raise MemoryError
+        if self.steps_taken == 5:
+            pathlib.Path("waiting").touch()
+            while not stopping.requested():
+                time.sleep(0.05)
+        return original(self, *given)
+    Trainer.step = step
+if "RANK" in os.environ:  # so that the save after step 5 is the signal's
+    from stages.train.snapshots import Snapshots
+    after_step = Snapshots.after_step
+    Snapshots.after_step = lambda self: len(self.metrics) <= 2 and after_step(self)
+""",
+    )
+    monkeypatch.setenv("PYTHONPATH", str(project.folder / "site"), prepend=":")
+    with project.start(*options, *ZERO_3, "train.save_seconds=0") as baton:
+        wait_for(lambda: (project.folder / "waiting").exists() or baton.poll() is not None, 400)
+        baton.terminate()
+        output = baton.communicate()[0]
+    assert baton.returncode == 143 and "starts again with half the token budget" in output
+    assert "went on from step 2" in (project.folder / "run/logs/train.log").read_text()
+    plan = project.run(*options)
+    assert plan.done["train/0"].summary["resumed_after_steps"] == 5
+    assert [row["step"] for row in rows(plan, "metrics")] == list(range(1, 17))
+    torch.testing.assert_close(weights(plan, 1), weights(single, 1), atol=1e-5, rtol=0)
+
+
 def test_a_rank_that_raises_ends_the_stage_with_its_traceback(project, monkeypatch):
     project.run(until="reference/0/policy-0")
     (project.folder / "site").mkdir()
@@ -99,6 +142,6 @@ if os.environ.get("RANK") == "1":
 """,
     )
     monkeypatch.setenv("PYTHONPATH", str(project.folder / "site"), prepend=":")
-    output = project.baton("run", "pipeline.yaml", *ZERO_3, code=1)
+    output = project.baton("run", "pipeline.yaml", *ZERO_3, "launcher.retries=0", code=1)
     assert "Traceback" in output and "rank one broke" in output
     assert time.time() - (project.folder / "raised").stat().st_mtime < 60

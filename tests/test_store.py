@@ -1,7 +1,6 @@
 """Artifacts and the plan."""
 
 import errno
-import json
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from stages.core.job import execute
 from stages.core.location import Location
 from stages.core.plan import Plan
 from stages.core.run import Run
+from stages.core.sources import Pin
 from stages.core.worker import create_stage
 from stages.report.status import run_status
 from tests.support import tiny
@@ -59,16 +59,8 @@ def test_readers_follow_the_manifest_and_notice_damage(project):
     shutil.copy(folder / "rollouts-00000.parquet", folder / "rollouts-00001.parquet")
     assert len(rows(plan, "rollouts")) == 32
     (folder / "rollouts-00000.parquet").write_bytes(b"PAR1")
-    with pytest.raises(StageError, match=r"rollouts-00000\.parquet is missing or differs.*--force"):
+    with pytest.raises(StageError, match=r"rollouts-00000\.parquet is missing or differs.*baton run"):
         project.run()
-
-
-def test_a_newer_format_is_refused(project):
-    project.run(until="prepare/train")
-    (file,) = project.folder.glob("run/artifacts/**/manifest-0.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
-    with pytest.raises(InputError, match="format version 99"):
-        project.plan()
 
 
 @pytest.mark.parametrize(
@@ -191,7 +183,7 @@ def test_a_reward_file_imports_from_the_configs_folder_and_edits_there_are_seen(
 
 def test_a_run_keeps_its_hub_commit_when_the_branch_moves(project, monkeypatch):
     commits = iter(("first", "second"))
-    monkeypatch.setattr("stages.core.sources._hub_commit", lambda source: next(commits))
+    monkeypatch.setattr("stages.core.sources._pin_on_hub", lambda source: Pin(digest=next(commits)))
     for overrides in (["model=some/model"], [], ["model=some/model"]):
         run = project.plan(*overrides).run
         run.save()

@@ -16,6 +16,7 @@ from stages.models import loading
 from stages.train import checkpoint
 from stages.train.objectives import dpo
 from stages.train.ranks import Ranks
+from stages.train.state import load_state, save_state
 from stages.train.trainer import Trainer
 from tests.support import plain, tiny
 from tests.support.gradients import make_config
@@ -91,7 +92,7 @@ def test_the_trainer_sees_the_sampled_ids_even_where_the_text_would_tokenise_oth
     tiny.make_tokenizer().save_pretrained(project.folder / "model")
     seen, step = [], Trainer.step
     monkeypatch.setattr(
-        Trainer, "step", lambda self, batch, rate: seen.extend(batch) or step(self, batch, rate)
+        Trainer, "step", lambda self, batch, *more: seen.extend(batch) or step(self, batch, *more)
     )
 
     samples = {row["sample_id"]: row for row in rows(project.run("model=model"), "rollouts")}
@@ -187,13 +188,13 @@ def test_updates_too_small_for_bf16_add_up_across_iterations(project, tmp_path):
     for iteration in range(20):
         trainer = Trainer(tmp_path / str(iteration), Run.from_config(config), Ranks())
         if iteration:
-            checkpoint.load_state(trainer, tmp_path / f"state-{iteration}", ["tensors-00000.safetensors"])
+            load_state(trainer, tmp_path / f"state-{iteration}")
         weight = trainer.backend.model.lm.model.norm.weight
         for _ in range(10):
             trainer.backend.backward(weight.sum(), 5e-7, is_last=True)
             trainer.steps_taken += 1
         checkpoint.save_policy(trainer, run, tiny.make_tokenizer(), tmp_path / str(iteration + 1))
-        checkpoint.save_state(trainer, tmp_path / f"state-{iteration + 1}")
+        save_state(trainer, tmp_path / f"state-{iteration + 1}")
     moved = torch.tensor(0.02).bfloat16().float() - trainer.backend.read(weight, "master")
     assert moved.tolist() == pytest.approx([1e-4] * len(moved), rel=0.01)
 

@@ -19,12 +19,21 @@ from stages.core.store import Store
 _BEAT_SECONDS = 1.0
 _SILENT_AFTER_SECONDS = 60.0
 
+_work_done = 0
+
+
+def note_work() -> None:
+    """Show that a task is not stalled, where its count of finished things moves too rarely to."""
+    global _work_done
+    _work_done += 1
+
 
 class Activity(BaseModel):
     key: str
     state: Literal["running", "failed"] = "running"
     done: int = 0
     total: int = 0
+    work: int = 0  # grows for as long as the task gets anywhere
     error: str | None = None
     host: str = Field(default_factory=socket.gethostname)
     pid: int = Field(default_factory=os.getpid)
@@ -73,7 +82,7 @@ class Heartbeat:
 
     def _beat(self) -> None:
         while True:
-            self.activity.heartbeat = time.time()
+            self.activity.heartbeat, self.activity.work = time.time(), _work_done
             _write(self._store, self._task, self.activity)
             if self._stop.wait(_BEAT_SECONDS):
                 return

@@ -1,5 +1,6 @@
 """Reading a YAML config and its `key=value` overrides."""
 
+import copy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from stages.core.config_errors import explain
 from stages.core.errors import InputError
 from stages.core.text import decode_text
 
+_SECTIONS = ("generate", "score", "build", "train", "evaluate", "checks", "launcher", "retention")
+
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     try:
@@ -25,14 +28,20 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected settings, one `key: value` a line.")
     _fill_bare_sections(values, text)
+    return make_config(values, overrides, path.absolute().parent, str(path))
+
+
+def make_config(values: dict[str, Any], overrides: Sequence[str], folder: Path, name: str) -> Config:
+    """Relative paths start at `folder`, and errors start with `name`."""
+    values = copy.deepcopy(values)
     for override in overrides:
         values = _apply(values, override)
     for warning in set_aside_unused(values):
         print(f"warning: {warning}", file=sys.stderr)
     try:
-        return Config.model_validate(values, context={"folder": path.absolute().parent})
+        return Config.model_validate(values, context={"folder": folder})
     except ValidationError as error:
-        raise InputError("\n".join(f"{path}: {problem}" for problem in explain(error))) from None
+        raise InputError("\n".join(f"{name}: {problem}" for problem in explain(error))) from None
 
 
 def _parse_yaml(text: str, name: str) -> Any:
@@ -49,7 +58,7 @@ def _parse_yaml(text: str, name: str) -> Any:
 def _fill_bare_sections(values: dict[str, Any], text: str) -> None:
     """`train:` with nothing under it asks for the defaults; only `train: null` leaves the stage out."""
     for key, node in YAML(typ="safe", pure=True).compose(text).value:
-        if key.value in ("generate", "score", "build", "train", "evaluate", "checks", "launcher"):
+        if key.value in _SECTIONS:
             values[key.value] = {} if node.value == "" else values[key.value]
         if (
             key.value == "train"

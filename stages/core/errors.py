@@ -1,5 +1,15 @@
 """Failures that Baton can explain. Anything else is a bug, and is shown with its traceback."""
 
+import errno
+import os
+
+# A worker on a full disk may be unable to write why it stops, so its exit code says it.
+DISK_FULL_EXIT_CODE = errno.ENOSPC
+DISK_FULL = (
+    "The disk is full. What was finished is kept: free some space (see `baton gc` and the retention "
+    "settings), and the same command resumes."
+)
+
 
 class BatonError(Exception):
     exit_code = 1
@@ -13,6 +23,19 @@ class InputError(BatonError):
 
 class StageError(BatonError):
     """A stage could not produce a result that can be trusted."""
+
+
+class DamageError(StageError):
+    """A committed file is not what its manifest says. The orchestrator has it made again."""
+
+
+class OutOfMemory(StageError):
+    """The trainer cannot go on in this process. The orchestrator restarts it with half the token budget."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By its text, because safetensors and tokenizers wrap the system's error in their own."""
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 
 
 def missing_extra(extra: str, needed_for: str) -> InputError:

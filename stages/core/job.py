@@ -1,5 +1,6 @@
 """Running one task: the only code path from a stage to a committed artifact."""
 
+import contextlib
 import importlib.metadata
 import logging
 import sys
@@ -9,11 +10,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from stages.core import stopping
 from stages.core.activity import Heartbeat
 from stages.core.manifest import InputEntry, Manifest, RowCounts, digest_files
 from stages.core.plan import Task
 from stages.core.run import Run
-from stages.core.store import Draft
+from stages.core.saves import Saves
+from stages.core.store import Draft, key_folder
 from stages.core.tables import Row, Table
 
 log = logging.getLogger("baton")
@@ -37,7 +40,8 @@ class Job:
     def __init__(self, run: Run, task: Task) -> None:
         self.run, self.task = run, task
         self.step, self.inputs = task.step, task.inputs
-        self.draft = Draft(run.store, task.step.shelf, task.key)
+        self.draft = Draft(run.store, key_folder(task.step.shelf, task.key))
+        self.saves = Saves(run.store, task)
         self.heartbeat = Heartbeat(run.store, task)
         self.rows = RowCounts()
         self.summary: dict[str, Any] = {}
@@ -93,14 +97,19 @@ class Stage:
 
 def execute(stage: Stage, task: Task) -> None:
     job = Job(stage.run, task)
-    if stage.is_leader:
-        log.info("%s: started, key %s", task.step.name, task.key)
-        with job.heartbeat:
-            manifest = _perform_and_commit(stage, job)
-        log.info("%s: done in %.1f s, in %s", task.step.name, manifest.seconds, manifest.prefix)
-    else:
-        stage.perform(job)
-    stage.wait_for_ranks()
+    with stopping.scope():
+        if stage.is_leader:
+            log.info("%s: started, key %s", task.step.name, task.key)
+            if task.forced:
+                job.saves.clear()
+            with job.heartbeat:
+                manifest = _perform_and_commit(stage, job)
+            log.info("%s: done in %.1f s, in %s", task.step.name, manifest.seconds, manifest.prefix)
+            with contextlib.suppress(OSError):  # the next run tidies up
+                job.saves.clear()
+        else:
+            stage.perform(job)
+        stage.wait_for_ranks()
 
 
 def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
@@ -112,7 +121,10 @@ def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
     except BaseException:
         draft.discard()
         raise
+    if task.restores and task.restores.digest != digest_files(files):
+        job.warn(task.step.name, f"{task.step.title} came out differently, so what was made from it is stale")
     committed = draft.commit(
+        task.step.shelf,
         Manifest(
             name=task.step.name,
             key=task.key,
@@ -125,6 +137,7 @@ def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
                 for role, made in task.inputs.items()
             },
             settings=task.step.settings,
+            keyed=task.step.keyed,
             libraries=_library_versions(),
             rows=job.rows,
             summary=job.summary,
@@ -132,7 +145,7 @@ def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
             warnings=job.warnings,
             started=started,
             seconds=time.time() - started,
-        )
+        ),
     )
     if committed.prefix == draft.prefix:
         draft.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import uuid
@@ -56,6 +57,22 @@ class Location:
     def exists(self) -> bool:
         return bool(self.fs.exists(self.path))
 
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    def size(self) -> int:
+        return int(self.fs.size(self.path))
+
+    def children(self) -> list[Location]:
+        """For tidying up and for explanations. What exists is never decided by a listing."""
+        try:
+            paths = self.fs.ls(self.path, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        inside = (path.rstrip("/") for path in sorted(paths))
+        return [self / path.rpartition("/")[2] for path in inside if path != self.path]
+
     def read(self) -> bytes:
         return bytes(self.fs.cat_file(self.path))
 
@@ -97,8 +114,13 @@ class Location:
             partial.unlink(missing_ok=True)
 
     def remove(self) -> None:
-        if self.exists():
+        if self.is_local and Path(self.path).is_symlink():
+            Path(self.path).unlink()
+        elif self.is_local and self.exists():
             self.fs.rm(self.path, recursive=True)
+        elif not self.is_local:
+            for path in self.fs.find(self.path):  # `rm` would read brackets in a name as a pattern
+                self.fs.rm_file(path)
 
     def _publish(self, data: bytes, put_in_place: Callable[[Path, Path], None]) -> None:
         target = Path(self.path)
@@ -125,3 +147,13 @@ def _link_durably(partial: Path, target: Path) -> None:
             raise
         with target.open("xb") as file:  # a mount without hard links; still exclusive
             file.write(partial.read_bytes())
+
+
+def flush_folder(folder: Path) -> None:
+    """Make the names in a folder survive a power cut."""
+    with contextlib.suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

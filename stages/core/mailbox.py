@@ -1,14 +1,27 @@
 """How the orchestrator and one worker talk: numbered files in the run directory."""
 
+import contextlib
+import itertools
+import threading
+import time
+from typing import Literal
+
 from pydantic import BaseModel
 
 from stages.core.location import Location
 from stages.core.plan import Task
 
+MAIL_FOLDER = "mail"
+PULSE_SECONDS = 1.0
+
+# `explained` would only happen again; the others are worth another try.
+FailureKind = Literal["explained", "crash", "damage", "memory"]
+
 
 class Failure(BaseModel):
     message: str
-    exit_code: int
+    exit_code: int = 1
+    kind: FailureKind = "crash"
 
 
 class Mailbox:
@@ -22,6 +35,20 @@ class Mailbox:
     def record_file(self) -> str:
         """The worker's own copy of the run record, which a later command cannot change under it."""
         return f"{self.address}/run.json"
+
+    def start_pulse(self, rank: int) -> None:
+        """Show that this process is alive, for as long as it is."""
+
+        def beat() -> None:
+            for count in itertools.count():
+                with contextlib.suppress(OSError):
+                    (self._folder / f"pulse-{rank}").write(str(count).encode())
+                time.sleep(PULSE_SECONDS)
+
+        threading.Thread(target=beat, daemon=True).start()
+
+    def pulse(self, rank: int) -> bytes | None:
+        return (self._folder / f"pulse-{rank}").read_if_present()
 
     def report_ready(self) -> None:
         (self._folder / "ready").write(b"ready")

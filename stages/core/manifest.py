@@ -3,7 +3,7 @@
 import json
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from stages.core.errors import InputError
 from stages.core.hashing import digest_json
@@ -33,16 +33,23 @@ class InputEntry(BaseModel):
     digest: str
 
 
-class Manifest(BaseModel):
+class FileSet(BaseModel):
     format_version: int = FORMAT_VERSION
+    prefix: str  # relative to the run directory
+    files: dict[str, FileEntry]
+
+    def files_under(self, part: str) -> dict[str, FileEntry]:
+        return {name: file for name, file in self.files.items() if name.startswith(part)}
+
+
+class Manifest(FileSet):
     name: str
     key: str
     attempt: int
-    prefix: str  # of the files, relative to the run directory
     digest: str
-    files: dict[str, FileEntry]
     inputs: dict[str, InputEntry]
     settings: dict[str, Any]
+    keyed: dict[str, Any]  # the settings that went into the key
     libraries: dict[str, str]
     rows: RowCounts
     summary: dict[str, Any]
@@ -53,7 +60,7 @@ class Manifest(BaseModel):
 
     def digest_of(self, part: str) -> str:
         """The digest of the files whose names start with `part`."""
-        return digest_files({name: file for name, file in self.files.items() if name.startswith(part)})
+        return digest_files(self.files_under(part))
 
 
 def digest_files(files: dict[str, FileEntry]) -> str:
@@ -68,11 +75,16 @@ def check_format_version(version: int, name: str) -> None:
         )
 
 
-def parse_record(kind: type[Record], data: bytes, name: str) -> Record:
-    """Read a versioned JSON file of the run directory."""
+def encode_record(record: BaseModel) -> bytes:
+    values = json.loads(record.model_dump_json())
+    return json.dumps(values | {"checksum": digest_json(values)}, indent=1).encode()
+
+
+def parse_record(kind: type[Record], data: bytes, name: str) -> Record | None:
+    """Read a versioned JSON file of the run directory. None if it was cut short or altered."""
     try:
         values = json.loads(data)
         check_format_version(values["format_version"], name)
-        return kind.model_validate(values)
-    except (ValueError, KeyError, TypeError, ValidationError) as error:
-        raise InputError(f"{name} is damaged ({error}). Delete it, and `baton run` makes it again.") from None
+        return kind.model_validate(values) if values.pop("checksum") == digest_json(values) else None
+    except (ValueError, KeyError, TypeError):
+        return None

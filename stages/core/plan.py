@@ -1,12 +1,16 @@
 """The plan: which steps are done and which can run, given the config and the manifests alone."""
 
+from collections.abc import Collection
+
 from pydantic import BaseModel
 
 from stages.core.hashing import digest_json
+from stages.core.integrity import Depth, faulty_files
 from stages.core.manifest import Manifest
 from stages.core.run import Run
 from stages.core.step import Need, Step
 from stages.core.steps import list_steps
+from stages.core.store import CHECKPOINT
 
 
 class Task(BaseModel):
@@ -16,6 +20,9 @@ class Task(BaseModel):
     key: str
     inputs: dict[str, Manifest]
     attempt: int = 0
+    forced: bool = False  # nothing of an earlier try may be reused
+    restores: Manifest | None = None  # the damaged or pruned artifact that it makes again
+    halvings: int = 0  # of the token budget, after running out of memory
 
 
 class Plan:
@@ -24,32 +31,82 @@ class Plan:
         self.steps = {step.name: step for step in list_steps(run)}
         self.tasks: dict[str, Task] = {}
         self.done: dict[str, Manifest] = {}
+        # Both by an artifact's prefix, which no other attempt shares.
+        self._pruned: dict[str, set[str]] = {}
+        self._damaged: dict[str, list[str]] = {}
         self.refresh()
 
     def refresh(self) -> None:
         """Look for what has been committed since the last look."""
+        store = self.run.store
         for name, step in self.steps.items():
             if name in self.done or any(need.step not in self.done for need in step.needs.values()):
                 continue
             if name not in self.tasks:
                 self.tasks[name] = self._task(step)
-            if manifest := self.run.store.find(step.shelf, self.tasks[name].key):
+            if manifest := store.find(step.shelf, self.tasks[name].key):
                 self.done[name] = manifest
+                if step.kind == "train" and manifest.prefix not in self._pruned:
+                    marked = {part for part in CHECKPOINT if store.pruned_mark(manifest, part).exists()}
+                    self._pruned[manifest.prefix] = marked
 
     def reload(self) -> None:
         """Start over, because a new attempt may have replaced something that was done."""
         self.tasks, self.done = {}, {}
         self.refresh()
 
-    def next_attempt(self, name: str) -> Task:
-        attempt = self.done[name].attempt + 1 if name in self.done else 0
-        return self.tasks[name].model_copy(update={"attempt": attempt})
+    def audit(self, depth: Depth = "changed", only: str | None = None, *, remember: bool = True) -> None:
+        """Compare the files of what is done with their manifests."""
+        for name, manifest in self.done.items():
+            if only not in (None, name):
+                continue
+            folder = self.run.store.root / manifest.prefix
+            if self.steps[name].kind == "train":  # a part that was deleted by hand counts as pruned
+                self.pruned(name).update(
+                    part
+                    for part in CHECKPOINT - self.pruned(name)
+                    if not any((folder / file).exists() for file in manifest.files_under(part))
+                )
+            self._damaged[manifest.prefix] = faulty_files(
+                folder,
+                {file: manifest.files[file] for file in self.kept_files(name)},
+                depth,
+                remember=remember,
+            )
+
+    def audit_found(self, made: Collection[str]) -> None:
+        """Audit what has turned out to be done since the last audit, except at the prefixes just `made`."""
+        for name, manifest in self.done.items():
+            if manifest.prefix not in self._damaged and manifest.prefix not in made:
+                self.audit(only=name)
+
+    def pruned(self, name: str) -> set[str]:
+        """The parts of a finished step's checkpoint that are gone on purpose."""
+        return self._pruned.setdefault(self.done[name].prefix, set())
+
+    def kept_files(self, name: str) -> list[str]:
+        return [file for file in self.done[name].files if not file.startswith(tuple(self.pruned(name)))]
+
+    def damaged(self, name: str) -> list[str]:
+        """The files of a finished step that the last audit found fault with."""
+        faulty = self._damaged.get(self.done[name].prefix, [])
+        return [file for file in faulty if not file.startswith(tuple(self.pruned(name)))]
+
+    def next_attempt(self, name: str, *, forced: bool = False) -> Task:
+        task = self.tasks[name]
+        is_lacking = name in self.done and bool(self.pruned(name) or self.damaged(name))
+        changes = {
+            "attempt": len(self.run.store.attempts(task.step.shelf, task.key)),
+            "forced": forced,
+            "restores": self.done[name] if is_lacking and not forced else None,
+        }
+        return task.model_copy(update=changes)
 
     def _task(self, step: Step) -> Task:
         inputs = {role: self.done[need.step] for role, need in step.needs.items()}
         digests = {role: _identity(need, inputs[role]) for role, need in step.needs.items()}
         key = digest_json({"shelf": step.shelf, "settings": step.keyed, "inputs": digests})
-        return Task(step=step, key=key[:20], inputs=inputs)
+        return Task(step=step, key=step.inherited or key[:20], inputs=inputs)
 
 
 def _identity(need: Need, manifest: Manifest) -> str:

@@ -1,5 +1,8 @@
 """Starting stage processes and ranks, and making sure that they end with their parent."""
 
+import atexit
+import gc
+import importlib
 import os
 import shutil
 import signal
@@ -10,7 +13,9 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
+from stages.core import stopping
 from stages.core.config import Config
 from stages.core.errors import InputError
 
@@ -22,6 +27,19 @@ _NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "D
 def disable_telemetry() -> None:
     for name, value in _NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
+
+
+def import_for_good(module: str) -> ModuleType:
+    """Import a large library, and keep the garbage collector from walking through it again and again."""
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(module)
+            gc.freeze()
+            atexit.register(gc.unfreeze)  # or extension modules report leaks
+        finally:
+            gc.enable()
+    return sys.modules[module]
 
 
 def stage_command(config: Config, stage: str, arguments: Sequence[str]) -> list[str]:
@@ -81,7 +99,8 @@ def run_ranks(command: Sequence[str], count: int) -> int:
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
-    with tempfile.TemporaryDirectory(prefix="baton-ranks-") as folder:
+    with stopping.scope(), tempfile.TemporaryDirectory(prefix="baton-ranks-") as folder:
+        stopping.defer()  # the ranks need their launcher while they save
         shared = defaults | child_environment()
         shared |= {RENDEZVOUS: f"file://{folder}/meet", "WORLD_SIZE": str(count), "LOCAL_SIZE": str(count)}
         ranks = [
@@ -90,6 +109,8 @@ def run_ranks(command: Sequence[str], count: int) -> int:
         ]
         try:
             while True:
+                for rank in ranks if stopping.requested() else ():
+                    rank.terminate()
                 codes = [rank.poll() for rank in ranks]
                 if failed := next((code for code in codes if code), None):
                     return failed if failed > 0 else 128 - failed

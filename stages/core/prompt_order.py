@@ -1,12 +1,14 @@
 """Which prompts each iteration samples from."""
 
+import contextlib
 from collections.abc import Iterable
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from stages.core.hashing import derive_seed
 from stages.core.manifest import Manifest
-from stages.core.store import Store
+from stages.core.plan import Task
+from stages.core.store import Store, key_folder
 from stages.core.tables import PROMPTS, Row, index_by
 
 PACE_FILE = "pace.json"
@@ -24,6 +26,17 @@ class Pace(BaseModel):
 
 def read_pace(store: Store, prepared: Manifest) -> Pace:
     return Pace.model_validate_json(store.read(prepared, PACE_FILE))
+
+
+def earlier_pace(store: Store, task: Task) -> Pace | None:
+    """That of an earlier attempt: from its manifest, or from its file if the manifest is damaged."""
+    attempts = store.attempts(task.step.shelf, task.key)
+    if readable := next(filter(None, attempts), None):
+        return Pace.model_validate(readable.summary["pace"])
+    for folder in (store.root / key_folder(task.step.shelf, task.key)).children() if attempts else ():
+        with contextlib.suppress(ValidationError):
+            return Pace.model_validate_json((folder / PACE_FILE).read_if_present() or b"")
+    return None
 
 
 def prompts_of_iteration(store: Store, prepared: Manifest, seed: int, iteration: int) -> list[Row]:

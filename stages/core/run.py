@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from stages.core.config import Config
-from stages.core.errors import InputError
+from stages.core.config_file import load_config, make_config
+from stages.core.errors import InputError, StageError, is_disk_full
+from stages.core.fork import FORK_FILE, UNFINISHED_FORK_FILE, Fork
 from stages.core.location import Location
-from stages.core.manifest import FORMAT_VERSION, Manifest, parse_record
+from stages.core.manifest import FORMAT_VERSION, Manifest, encode_record, parse_record
 from stages.core.sources import Pin, model_folder, pin_sources, read_pinned
 from stages.core.store import Store
 from stages.core.text import decode_text
@@ -18,10 +23,19 @@ from stages.core.text import decode_text
 RECORD_FILE = "run.json"
 
 
+class Written(BaseModel):
+    """The config without its defaults, which differ between algorithms, for later overrides to apply to."""
+
+    folder: str = "."
+    values: dict[str, Any] = {}
+
+
 class RunRecord(BaseModel):
     format_version: int = FORMAT_VERSION
     config: Config
     pins: dict[str, Pin]
+    written: Written
+    fork: Fork | None = None
 
 
 @dataclass(frozen=True)
@@ -29,29 +43,68 @@ class Run:
     config: Config
     pins: dict[str, Pin]
     store: Store
+    written: Written = field(default_factory=Written)
+    fork: Fork | None = None
 
     @classmethod
-    def from_config(cls, config: Config) -> Run:
+    def from_command(cls, source: str, overrides: Sequence[str] = ()) -> Run:
+        """`source` is a config file, or a run directory that stands for the config it last ran with."""
+        if "://" in source or (Path(source).is_dir() and Path(source, RECORD_FILE).exists()):
+            earlier = cls.open(source)
+            return cls.from_config(earlier.config_with(overrides, earlier.store.root), earlier.written.folder)
+        if Path(source, UNFINISHED_FORK_FILE).exists():
+            raise _unfinished_fork(source)
+        return cls.from_config(load_config(Path(source), overrides), str(Path(source).absolute().parent))
+
+    @classmethod
+    def from_config(cls, config: Config, folder: str = ".") -> Run:
         """Pin the sources as they are now. Nothing is written."""
         root = Location.parse(config.run_dir)
-        known = cls.open(config.run_dir).pins if (root / RECORD_FILE).exists() else {}
-        return cls(config, pin_sources(config, known), Store(root))
+        if (root / UNFINISHED_FORK_FILE).exists():
+            raise _unfinished_fork(config.run_dir)
+        data = (root / RECORD_FILE).read_if_present()
+        record = None if data is None else parse_record(RunRecord, data, str(root / RECORD_FILE))
+        if data is not None and record is None:
+            print(
+                f"warning: {root / RECORD_FILE} is damaged, so the sources are pinned anew", file=sys.stderr
+            )
+        fork = record.fork if record else _read_fork(root)
+        known = record.pins if record else fork.pins if fork else {}
+        run = cls(config, pin_sources(config, known), Store(root), written_as(config, folder), fork)
+        if fork:
+            fork.check(config, run.pins)
+        return run
 
     @classmethod
     def open(cls, run_dir: str, record_file: str = RECORD_FILE) -> Run:
         """The run as it was last started, wherever its directory is now."""
         root = Location.parse(run_dir)
+        if record_file == RECORD_FILE and (root / UNFINISHED_FORK_FILE).exists():
+            raise _unfinished_fork(run_dir)
         data = (root / record_file).read_if_present()
         if data is None:
             raise InputError(f"{run_dir} is not a run directory: it has no {record_file}.")
-        record = parse_record(RunRecord, data, str(root / record_file))
-        return cls(record.config, record.pins, Store(root))
+        if (record := parse_record(RunRecord, data, str(root / record_file))) is None:
+            raise InputError(f"{root / record_file} is damaged. `baton run CONFIG` writes it again.")
+        return cls(record.config, record.pins, Store(root), record.written, record.fork)
+
+    def config_with(self, overrides: Sequence[str], root: Location) -> Config:
+        values = self.written.values | {"run_dir": str(root)}
+        return make_config(values, overrides, Path(self.written.folder), str(self.store.root))
 
     def save(self, record_file: str = RECORD_FILE) -> None:
-        record = RunRecord(config=self.config, pins=self.pins)
+        """A fork's record is kept twice, since nothing could make it again."""
+        record = RunRecord(config=self.config, pins=self.pins, written=self.written, fork=self.fork)
+        files = {record_file: encode_record(record)}
+        if self.fork and record_file == RECORD_FILE:
+            files = {FORK_FILE: encode_record(self.fork), **files}
         try:
-            (self.store.root / record_file).write(record.model_dump_json(indent=1).encode())
+            for name, data in files.items():
+                if (self.store.root / name).read_if_present() != data:
+                    (self.store.root / name).write(data)
         except OSError as error:
+            if is_disk_full(error):
+                raise
             raise InputError(f"run_dir: cannot write to {self.store.root}: {error}") from None
 
     def model_folder(self, source: str, *, weights: bool = True) -> Path:
@@ -73,3 +126,19 @@ class Run:
 
     def read_text(self, source: str) -> str:
         return decode_text(self.read_source(source), source)
+
+
+def written_as(config: Config, folder: str) -> Written:
+    return Written(folder=folder, values=config.model_dump(mode="json", exclude_unset=True))
+
+
+def _read_fork(root: Location) -> Fork | None:
+    if (data := (root / FORK_FILE).read_if_present()) is None:
+        return None
+    if (fork := parse_record(Fork, data, str(root / FORK_FILE))) is None:
+        raise StageError(f"{root / FORK_FILE} and its copy in {RECORD_FILE} are both damaged. Fork again.")
+    return fork
+
+
+def _unfinished_fork(run_dir: str) -> InputError:
+    return InputError(f"{run_dir} is a fork that was not completed. The same `baton fork` command does that.")

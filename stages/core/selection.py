@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stages.core.errors import InputError
+from stages.core.fork import PARENTS_PROMPTS
 from stages.core.plan import Plan
 from stages.core.step import STAGES, Step
+from stages.core.store import CHECKPOINT
+from stages.core.work import Goal
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,12 @@ class Selection:
     steps: list[Step]
     # Made first if missing, and never forced: the prompts, and the held-out samples of an evaluation.
     support: list[Step]
+
+    def goal(self, force: bool) -> Goal:
+        """Asking for a train stage by name brings back its pruned checkpoint."""
+        names = {step.name for step in self.steps}
+        parts = {step.name: CHECKPOINT for step in self.steps if step.kind == "train" and not step.inherited}
+        return Goal(names | {step.name for step in self.support}, names if force else set(), parts)
 
 
 def select(
@@ -26,7 +35,7 @@ def select(
     if stage == "evaluate" and iteration is not None:
         policy, iteration = iteration + 1, None
     everything = list(plan.steps.values())
-    steps = [step for step in everything if step.stage == stage]
+    steps = [step for step in everything if step.stage == stage and not step.name.startswith(PARENTS_PROMPTS)]
     if not steps:
         needed = "data.eval and a score or train section" if stage == "evaluate" else f"a {stage} section"
         raise InputError(f"This config does not run {stage}: that needs {needed}.")

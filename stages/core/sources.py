@@ -20,7 +20,7 @@ from stages.core.config.train import PpoConfig
 from stages.core.errors import InputError
 from stages.core.hashing import digest_bytes, digest_json, digest_stream
 from stages.core.location import Location, cache_folder
-from stages.core.python_source import digest_sources, refuse_clashing_modules
+from stages.core.python_source import digest_sources, digests_by_file, refuse_clashing_modules
 
 # Pickled weights are left out on purpose: loading them runs code.
 _WEIGHT_FILES = ["*.safetensors"]
@@ -33,6 +33,7 @@ class Pin(BaseModel):
     digest: str  # of the content; for a hub model, its commit
     stamp: str = ""  # sizes and times of the files: while they hold, a large source is not read again
     folder: str | None = None  # for a run directory: where the policy that it stands for lies
+    files: dict[str, str] = {}  # for a reward function: the digests of its file and of its local imports
     base: "tuple[str, Pin] | None" = None  # for an adapter: the model that it applies to
 
 
@@ -46,7 +47,9 @@ def pin_sources(config: Config, known: Mapping[str, Pin]) -> dict[str, Pin]:
                 raise InputError(f"{source} is this run itself. To start from it, give run_dir a new name.")
             pins[source] = _pin(kind, source, known.get(source))
             if source in scorers:
-                pins[source] = Pin(digest=digest_sources(scorers[source]))
+                pins[source] = Pin(
+                    digest=digest_sources(scorers[source]), files=digests_by_file(scorers[source])
+                )
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
         except OSError as error:

@@ -47,6 +47,7 @@ class Step(BaseModel):
     needs: dict[str, Need] = {}
     settings: dict[str, Any] = {}  # in full, for the manifest
     keyed: dict[str, Any] = {}  # those that go into the key
+    inherited: str | None = None  # in a fork: the key of the parent's artifact, which is never made again
 
     @property
     def measures(self) -> bool:
@@ -56,6 +57,15 @@ class Step(BaseModel):
     @property
     def stage(self) -> str:
         return _STAGE_OF.get(self.kind, self.kind)
+
+    @property
+    def title(self) -> str:
+        """As in "score 0", or on the held-out prompts "score policy 2"."""
+        kind = "score" if self.kind == "scorer" else self.kind
+        if self.kind == "prepare":
+            return "prepare data.eval" if self.held_out else "prepare data.train"
+        where = f"policy {self.policy}" if self.held_out else self.iteration
+        return f"{kind} {where}{' (continuations)' * self.continues}"
 
 
 def step_settings(section: Section | None, omit: tuple[str, ...] = (), **more: Any) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def list_steps(run: Run) -> list[Step]:
         if config.train:
             steps += _training(run, iteration)
             steps += _evaluation(run, iteration + 1)
-    return steps
+    return run.fork.merge(steps, config.iterations) if run.fork else steps
 
 
 def samples_step(config: Config, index: int, held_out: bool = False) -> str:
@@ -184,7 +184,10 @@ def _scorer_settings(run: Run, scorer: ScorerConfig) -> dict[str, Any]:
         content = {"model": run.pins[scorer.model].digest}
     elif isinstance(scorer, PythonScorerConfig):
         content = {"function": scorer.function_name, "source": run.pins[scorer.file].digest}
-    return step_settings(scorer, omit=("name", "weight", "eval_only", "reduce"), **content)
+    found = step_settings(scorer, omit=("name", "weight", "eval_only", "reduce"), **content)
+    if isinstance(scorer, PythonScorerConfig):  # to say later which of them was edited
+        found["settings"]["source_files"] = run.pins[scorer.file].files
+    return found
 
 
 def _keeps_history(config: Config) -> bool:

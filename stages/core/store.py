@@ -1,6 +1,8 @@
 """Immutable artifacts: files under a fresh prefix, then one manifest, created exclusively."""
 
+import contextlib
 import itertools
+import os
 import shutil
 import tempfile
 import uuid
@@ -8,70 +10,87 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
-from stages.core.errors import StageError
+from stages.core.errors import DamageError
 from stages.core.hashing import digest_bytes, digest_stream
-from stages.core.location import Location, cache_folder
-from stages.core.manifest import FileEntry, Manifest, parse_record
+from stages.core.integrity import faulty_files, remember_whole, stamps_file
+from stages.core.location import Location, cache_folder, flush_folder
+from stages.core.manifest import FileEntry, FileSet, Manifest, digest_files, encode_record, parse_record
+
+# The parts of a train artifact that retention can remove.
+POLICY, STATE = "policy/", "state/"
+CHECKPOINT = frozenset({POLICY, STATE})
+
+
+def key_folder(shelf: str, key: str) -> str:
+    return f"artifacts/{shelf}/{key}"
 
 
 class Store:
     def __init__(self, root: Location) -> None:
         self.root = root
 
-    def find(self, shelf: str, key: str) -> Manifest | None:
-        """The highest committed attempt at `key`."""
-        latest = None
+    def attempts(self, shelf: str, key: str) -> list[Manifest | None]:
+        """The manifests at `key` in order, with None for a damaged one."""
+        found: list[Manifest | None] = []
         for attempt in itertools.count():
             file = self.manifest_file(shelf, key, attempt)
             if (data := file.read_if_present()) is None:
                 break
-            latest = parse_record(Manifest, data, str(file))
-        return latest
+            found.append(parse_record(Manifest, data, str(file)))
+        return found
+
+    def find(self, shelf: str, key: str) -> Manifest | None:
+        """The highest attempt at `key`. If that is damaged none counts, as the others were replaced."""
+        return next(reversed(self.attempts(shelf, key)), None)
+
+    def keys(self, shelf: str) -> list[str]:
+        return [folder.name for folder in (self.root / "artifacts" / shelf).children()]
 
     def has_any(self, shelf: str) -> bool:
         """Whether anything was ever committed on this shelf, under any key."""
-        folder = self.root / "artifacts" / shelf
-        keys = folder.fs.ls(folder.path, detail=False) if folder.exists() else []
-        return any(self.manifest_file(shelf, Path(key).name, 0).exists() for key in keys)
+        return any(self.manifest_file(shelf, key, 0).exists() for key in self.keys(shelf))
 
     def manifest_file(self, shelf: str, key: str, attempt: int) -> Location:
-        return self.root / "artifacts" / shelf / key / f"manifest-{attempt}.json"
+        return self.root / key_folder(shelf, key) / f"manifest-{attempt}.json"
 
-    def read(self, manifest: Manifest, name: str) -> bytes:
-        file = self.root / manifest.prefix / name
+    def pruned_mark(self, manifest: Manifest, part: str) -> Location:
+        return self.root / f"{manifest.prefix}.pruned-{part.rstrip('/')}"
+
+    def read(self, made: FileSet, name: str) -> bytes:
+        file = self.root / made.prefix / name
         data = file.read_if_present()
-        if data is None or digest_bytes(data) != manifest.files[name].digest:
-            raise damaged(file, manifest)
+        if data is None or digest_bytes(data) != made.files[name].digest:
+            raise damaged(file)
         return data
 
-    def local_folder(self, manifest: Manifest, part: str) -> Path:
-        """The artifact's folder `part` on this machine, for libraries that need real paths."""
-        remote = self.root / manifest.prefix
-        folder = Path(remote.path) if remote.is_local else cache_folder() / "artifacts" / manifest.digest
-        for name, entry in manifest.files.items():
-            if not name.startswith(f"{part}/"):
-                continue
-            file = folder / name
-            if not remote.is_local and not file.exists() and (remote / name).exists():
-                (remote / name).download(file)
-            if not file.exists() or file.stat().st_size != entry.size:
-                raise damaged(remote / name, manifest)
-        return folder / part
+    def local_folder(self, made: FileSet, part: str = "") -> Path:
+        """The files, or their folder `part`, checked and on this machine, for libraries that need paths."""
+        stored = folder = self.root / made.prefix
+        files = made.files_under(part and f"{part}/")
+        if not stored.is_local:
+            folder = Location.parse(str(cache_folder() / "artifacts" / digest_files(made.files)))
+            for name in faulty_files(folder, files):
+                with contextlib.suppress(FileNotFoundError):
+                    (stored / name).download(Path(folder.path, name))
+        if faulty := faulty_files(folder, files):
+            raise damaged(stored / faulty[0])
+        return Path(folder.path, part)
+
+    def remove_files(self, prefix: str) -> None:
+        (self.root / prefix).remove()
+        stamps_file(self.root / prefix).remove()
 
 
-def damaged(file: Location, manifest: Manifest) -> StageError:
-    return StageError(
-        f"{file} is missing or differs from its manifest. "
-        f"Make {manifest.name} again with `baton stage ... --force`."
-    )
+def damaged(file: Location) -> DamageError:
+    return DamageError(f"{file} is missing or differs from its manifest. `baton run` makes it again.")
 
 
 class Draft:
-    """An artifact being written. Nobody else can see it until `commit`."""
+    """Files being written under a fresh prefix. Nobody else can see them until a record names them."""
 
-    def __init__(self, store: Store, shelf: str, key: str) -> None:
-        self._store, self._shelf = store, shelf
-        self.prefix = f"artifacts/{shelf}/{key}/{uuid.uuid4().hex[:8]}"
+    def __init__(self, store: Store, parent: str) -> None:
+        self._store = store
+        self.prefix = f"{parent}/{uuid.uuid4().hex[:8]}"
         self._target = store.root / self.prefix
 
     @cached_property
@@ -82,20 +101,30 @@ class Draft:
         return Path(self._target.path)
 
     def seal(self) -> dict[str, FileEntry]:
-        """Digest the files and put them in the store."""
+        """Digest the files and put them in the store, durably: what they replace may be deleted next."""
         paths = sorted(path for path in self.folder.rglob("*") if path.is_file())
         with ThreadPoolExecutor(4) as pool:
-            return dict(pool.map(self._seal_file, paths))
+            flushes = pool.map(_flush, paths if self._target.is_local else [])
+            files = dict(pool.map(self._seal_file, paths))
+            list(flushes)
+        for folder in {path.parent for path in paths} if self._target.is_local else ():
+            flush_folder(folder)
+        remember_whole(self._target, files)
+        return files
 
-    def commit(self, manifest: Manifest) -> Manifest:
+    def commit(self, shelf: str, manifest: Manifest) -> Manifest:
         """Return the manifest that counts: this one, or that of a writer who got there first."""
-        file = self._store.manifest_file(self._shelf, manifest.key, manifest.attempt)
-        file.create(manifest.model_dump_json(indent=1).encode())
-        return parse_record(Manifest, file.read(), str(file))
+        file = self._store.manifest_file(shelf, manifest.key, manifest.attempt)
+        file.create(encode_record(manifest))
+        if file.is_local:
+            flush_folder(Path(file.path).parent)
+        if (committed := parse_record(Manifest, file.read(), str(file))) is None:
+            raise damaged(file)
+        return committed
 
     def discard(self) -> None:
         self.release()
-        self._target.remove()
+        self._store.remove_files(self.prefix)
 
     def release(self) -> None:
         if not self._target.is_local and "folder" in vars(self):
@@ -108,3 +137,8 @@ class Draft:
         if not self._target.is_local:
             self._target.fs.put_file(str(path), (self._target / name).path)
         return name, entry
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

@@ -31,17 +31,28 @@ class Table:
     def write(self, folder: Path, rows: Sequence[Row], shard: int = 0, **metadata: str) -> None:
         metadata = {"format_version": str(FORMAT_VERSION), **metadata}
         table = pa.Table.from_pylist(list(rows), pa.schema(self.columns, metadata=metadata))
-        pq.write_table(table, folder / f"{self.name}-{shard:05d}.parquet", compression="zstd")
+        pq.write_table(table, folder / self.file_name(shard), compression="zstd")
+
+    def file_name(self, shard: int) -> str:
+        return f"{self.name}-{shard:05d}.parquet"
+
+    def file_names(self, manifest: Manifest) -> list[str]:
+        return sorted(manifest.files_under(f"{self.name}-"))
 
     def shards(self, store: Store, manifest: Manifest) -> Iterator[list[Row]]:
-        for name in sorted(manifest.files):
-            if name.startswith(f"{self.name}-"):
-                table = pq.ParquetFile(pa.BufferReader(store.read(manifest, name))).read(use_threads=False)
-                check_format_version(int(table.schema.metadata[b"format_version"]), name)
-                yield table.to_pylist()
+        for name in self.file_names(manifest):
+            yield parse_shard(store.read(manifest, name), f"{manifest.prefix}/{name}")[0]
 
     def rows(self, store: Store, manifest: Manifest) -> list[Row]:
         return [row for shard in self.shards(store, manifest) for row in shard]
+
+
+def parse_shard(data: bytes, name: str) -> tuple[list[Row], dict[str, str]]:
+    """The rows and the metadata."""
+    table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+    metadata = {key.decode(): value.decode() for key, value in table.schema.metadata.items()}
+    check_format_version(int(metadata["format_version"]), name)
+    return table.to_pylist(), metadata
 
 
 def index_by(column: str, rows: Iterable[Row]) -> dict[str, Row]:

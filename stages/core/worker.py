@@ -1,39 +1,47 @@
 """`python -m stages.NAME`: run one stage by hand, or serve an orchestrator's requests."""
 
 import argparse
-import importlib
+import contextlib
 import itertools
 import logging
 import os
-import signal
 import subprocess
 import sys
 import time
 import traceback
-from pathlib import Path
 from typing import NoReturn
 
-from stages.core.config_file import load_config
-from stages.core.errors import BatonError
+from stages.core import stopping
+from stages.core.errors import (
+    DISK_FULL,
+    DISK_FULL_EXIT_CODE,
+    BatonError,
+    DamageError,
+    OutOfMemory,
+    is_disk_full,
+)
 from stages.core.job import Stage, execute, log
 from stages.core.location import Location
-from stages.core.mailbox import Failure, Mailbox
+from stages.core.lock import locked
+from stages.core.mailbox import Failure, FailureKind, Mailbox
 from stages.core.plan import Plan
 from stages.core.processes import (
     RENDEZVOUS,
     child_environment,
     disable_telemetry,
     end_with_parent,
+    import_for_good,
     run_ranks,
     stage_command,
 )
 from stages.core.run import Run
-from stages.core.selection import select, stage_flags
+from stages.core.selection import Selection, select, stage_flags
+from stages.core.work import find_work, lost_input
 
 
 def create_stage(name: str, run: Run) -> Stage:
     """Imported only when there is work, because most stages take seconds to import."""
-    stage: Stage = getattr(importlib.import_module(f"stages.{name}.stage"), f"{name.title()}Stage")(run)
+    stage: Stage = getattr(import_for_good(f"stages.{name}.stage"), f"{name.title()}Stage")(run)
     return stage
 
 
@@ -44,29 +52,30 @@ def main(name: str) -> NoReturn:
     _log_to_stderr()
     disable_telemetry()
     end_with_parent()
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    stopping.handle_signals()
     mailbox = Mailbox(Location.parse(arguments.config), arguments.serve) if arguments.serve else None
     try:
         code = _serve(name, arguments.config, mailbox) if mailbox else _by_hand(name, arguments)
-    except KeyboardInterrupt:
-        code = 128 + signal.SIGINT
     except SystemExit as stop:
         code = stop.code if isinstance(stop.code, int) else 1
     except Exception as error:
         failure = _describe(error)
-        print(failure.message, file=sys.stderr)
-        if mailbox:
-            mailbox.fail(failure)
-        code = failure.exit_code
-    sys.stdout.flush()
-    sys.stderr.flush()
+        with contextlib.suppress(OSError):
+            print(failure.message, file=sys.stderr)
+        with contextlib.suppress(OSError):
+            if mailbox:
+                mailbox.fail(failure)
+        code = DISK_FULL_EXIT_CODE if mailbox and is_disk_full(error) else failure.exit_code
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     # A normal exit waits for engine threads and for ranks that may never answer.
     os._exit(code)
 
 
 def _parser(name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"python -m stages.{name}", description=f"Run Baton's {name} stage.")
-    parser.add_argument("config", help="the YAML config")
+    parser.add_argument("config", help="the YAML config, or a run directory")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="settings to change")
     parser.add_argument("--iteration", type=int, help="the iteration, counted from 0")
     parser.add_argument("--policy", type=int, help="work on this policy's held-out prompts instead")
@@ -86,8 +95,13 @@ def _log_to_stderr() -> None:
 
 def _describe(error: Exception) -> Failure:
     if isinstance(error, BatonError):
-        return Failure(message=str(error), exit_code=error.exit_code)
-    return Failure(message="".join(traceback.format_exception(error)).rstrip(), exit_code=1)
+        kinds: dict[type, FailureKind] = {DamageError: "damage", OutOfMemory: "memory"}
+        return Failure(
+            message=str(error), exit_code=error.exit_code, kind=kinds.get(type(error), "explained")
+        )
+    if is_disk_full(error):
+        return Failure(message=f"{error}\n{DISK_FULL}", kind="explained")
+    return Failure(message="".join(traceback.format_exception(error)).rstrip())
 
 
 def _needs_ranks(name: str, run: Run) -> bool:
@@ -108,6 +122,7 @@ def _serve(name: str, run_dir: str, mailbox: Mailbox) -> int:
     run = Run.open(run_dir, mailbox.record_file)
     if _needs_ranks(name, run):
         return _start_ranks(run)
+    mailbox.start_pulse(int(os.environ["RANK"]) if _is_rank() else 0)
     stage = create_stage(name, run)
     stage.warm_up()
     if stage.is_leader:
@@ -122,26 +137,35 @@ def _serve(name: str, run_dir: str, mailbox: Mailbox) -> int:
 
 
 def _by_hand(name: str, arguments: argparse.Namespace) -> int:
-    run = Run.from_config(load_config(Path(arguments.config), arguments.overrides))
+    run = Run.from_command(arguments.config, arguments.overrides)
     config_arguments = [arguments.config, *arguments.overrides]
     plan = Plan(run)
     selection = select(plan, name, arguments.iteration, arguments.policy, config_arguments)
-    run.save()
-    for step in selection.support:
-        if step.name not in plan.done:
+    with locked(run.store.root, shared=True):
+        run.save()
+        plan.audit()
+        return _make(name, plan, selection, arguments.force, config_arguments)
+
+
+def _make(name: str, plan: Plan, selection: Selection, force: bool, config_arguments: list[str]) -> int:
+    run, goal, stage = plan.run, selection.goal(force), None
+    if not find_work(plan, goal).todo:
+        log.info("%s: already done; --force makes it again", name)
+    while todo := find_work(plan, goal).todo:
+        step = plan.steps[next(iter(todo))]
+        if step.name not in plan.tasks:
+            raise lost_input(step)
+        if todo[step.name] in ("damaged", "pruned"):
+            log.info("%s is %s, and is made again first", step.title, todo[step.name])
+        if step not in selection.steps:
             command = stage_command(run.config, step.stage, [*config_arguments, *stage_flags(step)])
             if code := subprocess.run(command, env=child_environment(), check=False).returncode:
                 return code if code > 0 else 128 - code
-            plan.refresh()
-
-    stage = None
-    for step in selection.steps:
-        if step.name in plan.done and not arguments.force:
-            log.info("%s: already done; --force makes it again", step.name)
         elif _needs_ranks(name, run):
             return _start_ranks(run)
         else:
             stage = stage or create_stage(name, run)
-            execute(stage, plan.next_attempt(step.name))
-            plan.reload()
+            execute(stage, plan.next_attempt(step.name, forced=step.name in goal.forced))
+            goal.forced.discard(step.name)
+        plan.reload()
     return 0

@@ -9,6 +9,7 @@ from stages.core.hashing import derive_seed
 from stages.core.job import Job, Stage
 from stages.core.prompt_order import prompts_of_iteration
 from stages.core.run import Run
+from stages.core.shards import ShardWriter
 from stages.core.tables import PROMPTS, ROLLOUTS, Row
 from stages.generate.engine import Request, Sample, Sampling
 from stages.generate.prefixes import write_prefixes
@@ -52,16 +53,21 @@ class GenerateStage(Stage):
 
         kept = tokens = unfinished = distinct = 0
         dropped: list[str] = []
-        for shard, start in enumerate(range(0, len(prompts), settings.shard_size)):
-            part = [
-                (prompt, self._seeds(job, prompt, settings))
-                for prompt in prompts[start : start + settings.shard_size]
-            ]
-            places = [(prompt, index, seed) for prompt, seeds in part for index, seed in enumerate(seeds)]
-            found = list(zip(places, sample(part), strict=True))
-            rows = [self._row(job, *place, own) for place, own in found if not isinstance(own, str)]
-            dropped += [own for _, own in found if isinstance(own, str)]
-            ROLLOUTS.write(job.folder, rows, shard, tokenizer=self.vocabulary, logprobs="processed")
+        starts = range(0, len(prompts), settings.shard_size)
+        sampler = f"{job.summary['engine']} {job.summary.get('dtype', '')}".strip()
+        shards = ShardWriter(
+            job, ROLLOUTS, len(starts), tokenizer=self.vocabulary, logprobs="processed", sampler=sampler
+        )
+        for shard, start in enumerate(starts):
+            if earlier := shards.reuse(shard):
+                rows, reasons = earlier
+                job.advance(len(rows) + len(reasons))
+            else:
+                rows, reasons = self._shard(
+                    job, prompts[start : start + settings.shard_size], settings, sample
+                )
+                shards.write(shard, rows, reasons, reusable=bool(rows))
+            dropped += reasons
             kept += len(rows)
             tokens += sum(len(row["completion_token_ids"]) for row in rows)
             unfinished += sum(row["finish_reason"] == "length" for row in rows)
@@ -77,6 +83,16 @@ class GenerateStage(Stage):
             "unfinished_share": unfinished / max(1, kept),
             "duplicate_share": (kept - distinct) / max(1, kept),
         }
+
+    def _shard(
+        self, job: Job, prompts: list[Row], settings: GenerateConfig, sample: Sampler
+    ) -> tuple[list[Row], list[str]]:
+        """The rollouts, and a reason for each that is missing."""
+        part = [(prompt, self._seeds(job, prompt, settings)) for prompt in prompts]
+        places = [(prompt, index, seed) for prompt, seeds in part for index, seed in enumerate(seeds)]
+        found = list(zip(places, sample(part), strict=True))
+        rows = [self._row(job, *place, own) for place, own in found if not isinstance(own, str)]
+        return rows, [own for _, own in found if isinstance(own, str)]
 
     def _sampler(self, job: Job, prompts: list[Row], settings: GenerateConfig, sampling: Sampling) -> Sampler:
         server = self.server

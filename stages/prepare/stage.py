@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from stages.core.errors import InputError
 from stages.core.hashing import derive_seed, digest_json
 from stages.core.job import Job, Stage
-from stages.core.prompt_order import PACE_FILE, Pace, read_pace
+from stages.core.prompt_order import PACE_FILE, Pace, earlier_pace
 from stages.core.run import Run
 from stages.core.tables import DROPPED, PROMPTS, Row, Table
 from stages.models.description import context_length, load_model_config
@@ -82,6 +82,7 @@ class PrepareStage(Stage):
         if not job.step.held_out:
             pace = self._pace(job, len(prompts))
             (job.folder / PACE_FILE).write_text(pace.model_dump_json())
+            job.summary["pace"] = pace.model_dump()
             what = _ROWS_OF[self.run.config.shape]
             form = ", through the chat template" if self.encoder.is_chat else ", as plain text"
             form *= self.run.config.shape != "steps"  # a PRM has a layout of its own
@@ -178,9 +179,9 @@ class PrepareStage(Stage):
                 job.warn("pace", f"data.prompts_per_iteration is {wanted}, but there are only {available}")
             return Pace(prompts=min(wanted, available), iterations=1)
         # The iteration count is in no key: a run that is extended keeps the pace it began with.
-        if earlier := self.run.store.find(job.step.shelf, job.task.key):
-            return read_pace(self.run.store, earlier)
-        return Pace(prompts=available, iterations=min(config.iterations, available))
+        return earlier_pace(self.run.store, job.task) or Pace(
+            prompts=available, iterations=min(config.iterations, available)
+        )
 
 
 def _write(job: Job, table: Table, rows: list[Row]) -> None:

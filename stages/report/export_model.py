@@ -11,6 +11,7 @@ from stages.core.hashing import digest_stream
 from stages.core.location import Location
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
+from stages.core.results import require_policy
 from stages.core.run import Run
 from stages.core.sources import is_on_hub, model_files
 from stages.core.store import damaged
@@ -20,6 +21,8 @@ from stages.report.export_rows import finished
 def export_model(plan: Plan, what: str, target: Path, iteration: int | None, is_initial: bool) -> str:
     run, config = plan.run, plan.run.config
     trained = None if is_initial else finished(plan, "train", iteration)
+    if trained:
+        require_policy(plan, trained.name)
     is_adapter = trained is not None and f"policy/{ADAPTER_CONFIG}" in trained.files
     if what == "adapter" and not is_adapter:
         raise InputError("This policy has no adapter: that takes train.lora. Export its `model`.")
@@ -54,7 +57,7 @@ def _copy(run: Run, trained: Manifest | None, copy: Path) -> Path:
         shutil.copyfile(source / name, copy / name)
         with (copy / name).open("rb") as stream:
             if trained and digest_stream(stream) != trained.files[f"policy/{name}"].digest:
-                raise damaged(Location.parse(str(source / name)), trained)
+                raise damaged(Location.parse(str(source / name)))
     return copy
 
 

@@ -5,15 +5,18 @@ from typing import Any
 
 from stages.core.config import Config
 from stages.core.errors import InputError
+from stages.core.fork import PARENTS_PROMPTS
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
 from stages.core.prompt_order import prompts_of_iteration
 from stages.core.steps import built_step, samples_step
 from stages.core.tables import (
     METRICS,
+    PAIRS,
     PROMPTS,
     ROLLOUTS,
     SCORES,
+    SELECTED,
     STEP_SCORES,
     STEPS,
     Row,
@@ -50,9 +53,11 @@ def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None)
 
     if what in _BUILT and config.build is None and config.shape in ("prompts", "completions"):
         raise InputError("This run has no build step.")
-    if what in _BUILT and what != (built := built_table(config.material).name):
+    inherited = (made for name, made in plan.done.items() if name.startswith(PARENTS_PROMPTS))
+    earlier = [row for made in inherited for row in PROMPTS.rows(store, made)]
+    texts = {row["prompt_id"]: json.loads(row["prompt_json"]) for row in earlier + prompts}
+    if what in _BUILT and not plan.run.fork and what != (built := built_table(config.material).name):
         raise InputError(f"This run makes no {what}. What it trains on is exported as `{built}`.")
-    texts = {row["prompt_id"]: json.loads(row["prompt_json"]) for row in prompts}
     if what == "steps" and held_out and config.train:
         return [_steps(row, texts) for row in STEP_SCORES.rows(store, finished(plan, "validate", policy))]
     if held_out and config.evaluates_by_loss:
@@ -60,13 +65,25 @@ def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None)
     manifest = finished(plan, _made_by(config, what, held_out), policy if held_out else iteration)
     index = int(manifest.name.rpartition("/")[2])
 
+    if what in _BUILT and not manifest.files_under(f"{what}-"):
+        raise InputError(f"Iteration {index} has no {what}: it trained with another algorithm.")
+    # In a fork, an inherited iteration may have had other data and another seed.
+    sampled = plan.done.get(samples_step(config, index, held_out))
+    if sampled and not held_out:
+        prepared = store.find(prepared.name, sampled.inputs["prompts"].key) or prepared
+
     def rollouts(of: int) -> list[Row]:
         rows = ROLLOUTS.rows(store, plan.done[samples_step(config, of, held_out)])
-        return [row | {"prompt": texts[row["prompt_id"]]} for row in rows]
+        fork = plan.run.fork
+        mark = {"off_policy": not held_out and of in fork.off_policy} if fork and fork.off_policy else {}
+        return [row | {"prompt": texts[row["prompt_id"]]} | mark for row in rows]
 
     match what:
         case "prompts":
-            return [_prompt(row) for row in prompts_of_iteration(store, prepared, config.seed, index)]
+            return [
+                _prompt(row)
+                for row in prompts_of_iteration(store, prepared, manifest.settings["seed"], index)
+            ]
         case "rollouts":
             return rollouts(index)
         case "scores":
@@ -76,7 +93,7 @@ def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None)
         case "steps":
             return [_steps(row, texts) for row in STEPS.rows(store, manifest)]
         case "pairs" | "selected":
-            pairs = built_table(config.material).rows(store, manifest)
+            pairs = (PAIRS if what == "pairs" else SELECTED).rows(store, manifest)
             origins = {pair["iteration"] for pair in pairs}
             samples = index_by("sample_id", (row for origin in origins for row in rollouts(origin)))
             if what == "selected":

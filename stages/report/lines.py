@@ -67,3 +67,9 @@ def label(step: Step) -> str:
     if step.kind == "prepare":
         where = "data.eval" if step.held_out else "data.train"
     return f"{where:<13} {step.kind:<9}"
+
+
+def describe_fork(fork: dict[str, Any]) -> str:
+    return (
+        f"a {'replay' if fork['replay'] else 'fork'} of {fork['parent']} from iteration {fork['iteration']}"
+    )

@@ -10,7 +10,10 @@ from rich.text import Text
 
 from stages.core.activity import Activity
 from stages.core.manifest import Manifest
+from stages.core.plan import Plan
 from stages.core.step import Step
+from stages.core.work import Work
+from stages.report.dry_run import explain_restoring
 from stages.report.lines import describe, label
 
 _PLAIN_SECONDS = 30
@@ -63,6 +66,28 @@ class ProgressDisplay:
         scorer = f" by {step.name.rpartition('/')[2]}" if step.kind == "scorer" else ""
         line = f"{label(step)} {manifest.seconds:6.1f} s  {describe(step, manifest)}{scorer}"
         self._print(Text(line, "bold" if step.kind == "evaluate" else ""))
+
+    def restoring(self, plan: Plan, work: Work) -> None:
+        new = [
+            name
+            for name, why in work.todo.items()
+            if why in ("damaged", "pruned") and plan.done[name].prefix not in self._said
+        ]
+        for name in new:
+            self._said.add(plan.done[name].prefix)
+            self.say(f"{plan.steps[name].title} is made again: {explain_restoring(plan, work, name)}")
+        if new:
+            self.say(
+                "If that comes out differently, as it can on a GPU, what was made from it is redone too."
+            )
+        for name, step in plan.steps.items() if plan.run.fork else ():
+            if step.inherited and name in plan.done and plan.damaged(name) and name not in self._said:
+                self._said.add(name)
+                file = plan.run.store.root / plan.done[name].prefix / plan.damaged(name)[0]
+                self.say(f"warning: {file} is damaged. It is inherited, so it cannot be made again here.")
+
+    def say(self, line: str) -> None:
+        self._print(Text(line, "yellow" if line.startswith("warning") else "cyan"))
 
     def _print(self, text: Text) -> None:
         self._last_line = time.monotonic()

@@ -8,25 +8,38 @@ from rich.table import Table
 from stages.core.activity import read_activity
 from stages.core.plan import Plan
 from stages.core.results import evaluations
-from stages.core.step import Step
+from stages.core.step import STAGES, Step
+from stages.core.store import POLICY
+from stages.report.lines import describe_fork
 from stages.report.summary import evaluation_table
 
-_STYLES = {"done": "green", "running": "cyan", "failed": "red", "stale": "yellow", "pending": "dim"}
+_STYLES = {
+    "done": "green",
+    "running": "cyan",
+    "failed": "red",
+    "stale": "yellow",
+    "pending": "dim",
+    "pruned": "dim",
+}
 
 
 def run_status(plan: Plan) -> dict[str, Any]:
+    plan.audit("sizes")
+    fork = plan.run.fork
     states = {name: _step_state(plan, step) for name, step in plan.steps.items()}
     by_iteration: dict[int, dict[str, list[Step]]] = {}
     for step in plan.steps.values():
         if step.iteration is not None:
             by_iteration.setdefault(step.iteration, {}).setdefault(step.stage, []).append(step)
-    found = {state["state"] for state in states.values()}
+    found = {state["state"] for state in states.values()} | {"done"}
     return {
         "state": next(state for state in ("running", "failed", "stale", "pending", "done") if state in found),
         "run_dir": str(plan.run.store.root),
+        "fork": fork and fork.model_dump(include={"parent", "iteration", "replay"}),
         "iterations": [
             {
                 "index": index,
+                "off_policy": fork is not None and index in fork.off_policy,
                 "stages": {name: _stage_state(plan, steps, states) for name, steps in stages.items()},
             }
             for index, stages in by_iteration.items()
@@ -38,9 +51,15 @@ def run_status(plan: Plan) -> dict[str, Any]:
 
 def print_status(status: dict[str, Any], console: Console) -> None:
     console.print(f"{status['run_dir']}: {status['state']}", markup=False, soft_wrap=True)
-    table = Table("iteration", *status["iterations"][0]["stages"], box=None)
+    if fork := status["fork"]:
+        console.print(describe_fork(fork), markup=False, soft_wrap=True)
+    stages = [
+        name for name in STAGES if any(name in iteration["stages"] for iteration in status["iterations"])
+    ]
+    table = Table("iteration", *stages, box=None)
     for iteration in status["iterations"]:
-        table.add_row(str(iteration["index"]), *map(_cell, iteration["stages"].values()))
+        cells = (_cell(iteration["stages"][name]) if name in iteration["stages"] else "" for name in stages)
+        table.add_row(f"{iteration['index']}{' (off-policy)' * iteration['off_policy']}", *cells)
     console.print(table)
     if status["evaluations"]:
         console.print()
@@ -54,8 +73,13 @@ def _step_state(plan: Plan, step: Step) -> dict[str, Any]:
     activity = read_activity(store, plan.tasks[step.name]) if step.name in plan.tasks else None
     if activity and activity.is_alive:
         return {"state": "running", "done": activity.done, "total": activity.total}
+    if step.name in plan.done and (faulty := plan.damaged(step.name)):
+        return {
+            "state": "stale",
+            "error": f"{store.root / plan.done[step.name].prefix / faulty[0]} is damaged",
+        }
     if step.name in plan.done:
-        return {"state": "done"}
+        return {"state": "pruned" if POLICY in plan.pruned(step.name) else "done"}
     if activity and activity.state == "failed":
         return {"state": "failed", "error": activity.error}
     # Scorers and references share a shelf, so what is on it says nothing about one of them.
@@ -65,15 +89,17 @@ def _step_state(plan: Plan, step: Step) -> dict[str, Any]:
 
 def _stage_state(plan: Plan, steps: list[Step], states: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """A stage's last step makes its output; the ones before it only count while they run or fail."""
+    steps = sorted(steps, key=lambda step: step.kind == "train")
     own = [states[step.name] for step in steps]
-    state = next((state for state in own if state["state"] in ("running", "failed")), own[-1])
-    if state["state"] != "done":
+    state = next((state for state in own if state["state"] == "running" or "error" in state), own[-1])
+    if state["state"] not in ("done", "pruned"):
         return {"digest": None, "seconds": None, **state}
     manifest = plan.done[steps[-1].name]
     return {
-        "state": "done",
+        "state": state["state"],
+        "inherited": steps[-1].inherited is not None,
         "digest": manifest.digest,
-        "seconds": round(sum(plan.done[step.name].seconds for step in steps), 3),
+        "seconds": round(sum(plan.done[step.name].seconds for step in steps if step.name in plan.done), 3),
         "path": str(plan.run.store.root / manifest.prefix),
         "rows": manifest.rows.model_dump(),
         "summary": {name: value for name, value in manifest.summary.items() if name != "probe"},

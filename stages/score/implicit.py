@@ -3,8 +3,10 @@
 With L a response's summed log-prob at temperature 1, the value is L_policy - L_reference.
 """
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,11 +64,11 @@ class ImplicitScorer:
 
         has_previous = "policy" in job.inputs
         job.progress(0, len(groups) * (3 if has_previous else 2))
-        reference = self._sums(self._load(self.config.reference), groups, job)
-        current = self._sums(self._policy(job.inputs.get("policy")), groups, job)
-        previous = (
-            self._sums(self._policy(job.inputs.get("previous_policy")), groups, job) if has_previous else {}
-        )
+        loaders = {"reference": partial(self._load, self.config.reference)}
+        for role in ("policy", "previous_policy") if has_previous else ("policy",):
+            loaders[role] = partial(self._policy, job.inputs.get(role))
+        sums = {role: self._saved_sums(role, load, groups, job) for role, load in loaders.items()}
+        reference, current, previous = sums["reference"], sums["policy"], sums.get("previous_policy", {})
 
         rows = []
         for rollout in rollouts:
@@ -95,6 +97,19 @@ class ImplicitScorer:
         if trained:
             attach_adapter(lm, self.run.policy_folder(trained))
         return lm
+
+    def _saved_sums(
+        self, role: str, load: Callable[[], Any], groups: Sequence[Group], job: Job
+    ) -> dict[tuple[Any, Any], float]:
+        """An interrupted task keeps the passes of the models that it has finished with."""
+        keys = [(group.prompt, response) for group in groups for response in group.responses]
+        if saved := job.saves.read(role):
+            job.advance(len(groups))
+            return dict(zip(keys, json.loads((saved / "sums.json").read_bytes()), strict=True))
+        sums = self._sums(load(), groups, job)
+        with job.saves.writing(role) as folder:
+            (folder / "sums.json").write_text(json.dumps([sums[key] for key in keys]))
+        return sums
 
     @torch.no_grad()
     def _sums(self, lm: Any, groups: Sequence[Group], job: Job) -> dict[tuple[Any, Any], float]:

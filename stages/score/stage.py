@@ -8,6 +8,7 @@ from stages.core.config.score import ScoreConfig, ScorerConfig
 from stages.core.errors import InputError, StageError
 from stages.core.job import Job, Stage
 from stages.core.run import Run
+from stages.core.shards import ShardWriter
 from stages.core.tables import (
     DETAILED_VALUES,
     DETAILS,
@@ -74,36 +75,44 @@ class ScoreStage(Stage):
         routed = {name: extra for name, extra in extras.items() if _is_routed(config, extra)}
         if 0 in (job.step.iteration, job.step.policy) and not job.step.continues:
             _check_data(job, config, scorer, routed, absent)
-        most_steps = 0
+        most_steps = needed = 0
         skipped: list[str] = []
-        needed: list[Outcome] = []  # those that no rule overrides
-        for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, job.inputs["rollouts"])):
+        failures: list[str] = []
+        sampled = job.inputs["rollouts"]
+        table = DETAILED_VALUES if config.kind in DETAILS else VALUES
+        shards = ShardWriter(job, table, len(ROLLOUTS.file_names(sampled)))
+        for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, sampled)):
             own = [rollout for rollout in rollouts if rollout["prompt_id"] in routed]
-            responses = [
-                Response(
-                    prompt=json.loads(prompts[rollout["prompt_id"]]["prompt_json"]),
-                    is_chat=prompts[rollout["prompt_id"]]["is_chat"],
-                    completion=rollout["completion"],
-                    completion_ids=rollout["completion_token_ids"],
-                    extra=absent | extras[rollout["prompt_id"]],
-                    starts_in_reasoning=prompts[rollout["prompt_id"]].get("opens_reasoning", False),
-                )
-                for rollout in own
-            ]
+            # A failure does not count where a rule overrides the score.
+            counted = {row["sample_id"] for row in own if not overriding_rule(row, self._rules(job))}
             job.advance(len(rollouts) - len(own))
-            scored = list(zip(own, scorer.score(responses, job.advance) if own else [], strict=True))
-            values = {rollout["sample_id"]: _value_columns(outcome) for rollout, outcome in scored}
-            rows = [{"sample_id": row["sample_id"], **values.get(row["sample_id"], {})} for row in rollouts]
-            (DETAILED_VALUES if config.kind in DETAILS else VALUES).write(job.folder, rows, shard)
+            if earlier := shards.reuse(shard):
+                rows, reasons = earlier
+                job.advance(len(own))
+            else:
+                responses = [
+                    _response(prompts[row["prompt_id"]], absent | extras[row["prompt_id"]], row)
+                    for row in own
+                ]
+                outcomes = scorer.score(responses, job.advance) if own else []
+                values = {
+                    row["sample_id"]: _value_columns(one) for row, one in zip(own, outcomes, strict=True)
+                }
+                rows = [
+                    {"sample_id": row["sample_id"], **values.get(row["sample_id"], {})} for row in rollouts
+                ]
+                reasons = [outcome.reason for outcome in outcomes if isinstance(outcome, Failed)]
+            failed = [row["error"] for row in rows if row.get("error") and row["sample_id"] in counted]
+            if not earlier:  # a shard that was scored during an outage is tried again
+                is_sound = len(failed) <= self.config.max_failed_share * len(counted)
+                shards.write(shard, rows, reasons, reusable=is_sound)
             most_steps = max([most_steps, *(len(row.get("steps") or ()) for row in rows)])
-            skipped += ["not_routed"] * (len(rollouts) - len(own))
-            skipped += [outcome.reason for _, outcome in scored if isinstance(outcome, Failed)]
-            needed += [
-                outcome for rollout, outcome in scored if not overriding_rule(rollout, self._rules(job))
-            ]
+            skipped += ["not_routed"] * (len(rollouts) - len(own)) + reasons
+            failures += failed
+            needed += len(counted)
 
         job.count(read=total, kept=total - len(skipped), dropped=skipped)
-        self._check_failures(job, title, needed)
+        self._check_failures(job, title, failures, needed)
         if most_steps == 1:
             job.warn(f"{title} steps", f"{title} found no response with two steps; check its `separator`")
 
@@ -111,15 +120,14 @@ class ScoreStage(Stage):
         """The end of a solution is no whole response, so it is never too short."""
         return self.config.model_copy(update={"min_tokens": 0}) if job.step.continues else self.config
 
-    def _check_failures(self, job: Job, title: str, outcomes: list[Outcome]) -> None:
-        failures = [outcome for outcome in outcomes if isinstance(outcome, Failed)]
+    def _check_failures(self, job: Job, title: str, failures: list[str], total: int) -> None:
         if not failures:
             return
-        count = f"{len(failures)} of {len(outcomes)} responses"
+        count = f"{len(failures)} of {total} responses"
         what = f"{title} gave no score for {count} (the first: {failures[0]})"
         limit = self.config.max_failed_share
         # Nothing is committed, so that the next run tries again after an outage.
-        if len(failures) / len(outcomes) > limit:
+        if len(failures) / total > limit:
             raise StageError(f"{what}, which is above score.max_failed_share = {limit}.")
         job.warn(job.step.name, what)
 
@@ -175,6 +183,17 @@ def _create_scorer(run: Run, config: ScorerConfig) -> Scorer:
         return PythonScorer(run, config)
     assert config.kind != "implicit"
     return MathScorer(config) if config.kind == "math" else JudgeScorer(config)
+
+
+def _response(prompt: Row, extra: Row, rollout: Row) -> Response:
+    return Response(
+        prompt=json.loads(prompt["prompt_json"]),
+        is_chat=prompt["is_chat"],
+        completion=rollout["completion"],
+        completion_ids=rollout["completion_token_ids"],
+        extra=extra,
+        starts_in_reasoning=prompt.get("opens_reasoning", False),
+    )
 
 
 def _is_routed(config: ScorerConfig, extra: Row) -> bool:

@@ -1,7 +1,4 @@
-"""Saving a policy as a plain Hugging Face folder or a PEFT adapter, and the trainer's state beside it.
-
-The state holds whole tensors by name, so it loads under any number of ranks and any ZeRO stage.
-"""
+"""Saving a policy as a plain Hugging Face folder or a PEFT adapter."""
 
 import copy
 import json
@@ -9,9 +6,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -23,15 +17,14 @@ from stages.models.description import (
     save_original_config,
     stop_token_ids,
 )
-from stages.models.loading import load_with_head, task_of
+from stages.models.loading import task_of
 from stages.models.lora import save_adapter
 from stages.models.prm import StepNetwork
 from stages.models.prm_format import FORMAT_FILE
 from stages.models.tokenizer import end_of_turn, uses_template
-from stages.train.backends.base import MOMENTS, Slot, full_shape
+from stages.train.backends.base import full_shape
+from stages.train.state import is_critic
 from stages.train.trainer import Trainer
-
-_STATE_SHARD_BYTES = 1 << 31
 
 
 def save_policy(trainer: Trainer, run: Run, tokenizer: Any, folder: Path | None) -> None:
@@ -40,7 +33,7 @@ def save_policy(trainer: Trainer, run: Run, tokenizer: Any, folder: Path | None)
     lm = model.lm
     weights: dict[str, Tensor] = {}
     for name, parameter in trainer.parameters.items():
-        if _is_critic(name):
+        if is_critic(name):
             continue
         weight = trainer.backend.read(parameter, "master")
         if folder:
@@ -73,10 +66,6 @@ def save_policy(trainer: Trainer, run: Run, tokenizer: Any, folder: Path | None)
             shutil.copyfile(code, folder / code.name)
 
 
-def _is_critic(name: str) -> bool:
-    return name.startswith("critic.")
-
-
 def _save_tokenizer(run: Run, tokenizer: Any, folder: Path) -> None:
     for accident in ("is_local", "local_files_only"):  # how it was loaded must not reach the digest
         tokenizer.init_kwargs.pop(accident, None)
@@ -97,63 +86,3 @@ def _save_generation_settings(run: Run, start: Path, tokenizer: Any, folder: Pat
     settings = generation_settings(start) | ({"eos_token_id": stops} if stops else {})
     settings.pop("_from_model_config", None)
     (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
-
-
-def _is_in_policy(trainer: Trainer, name: str) -> bool:
-    """Whether a trainer gets this weight by loading the policy. Adapter and critic come from the state."""
-    return not trainer.config.lora and not _is_critic(name)
-
-
-def save_state(trainer: Trainer, folder: Path | None) -> None:
-    is_exact = trainer.backend.model.dtype == torch.float32  # an fp32 policy is its own master copy
-    slots: tuple[Slot, ...] = ("master", *MOMENTS)
-    names = [
-        (name, slot)
-        for name in trainer.parameters
-        for slot in (MOMENTS if is_exact and _is_in_policy(trainer, name) else slots)
-    ]
-    shard: dict[str, Tensor] = {}
-    written = 0
-    for number, (name, slot) in enumerate(names, 1):
-        tensor = trainer.backend.read(trainer.parameters[name], slot)
-        if folder is None:
-            continue
-        shard[f"{slot}/{name}"] = tensor.cpu().contiguous()
-        if number == len(names) or sum(held.nbytes for held in shard.values()) >= _STATE_SHARD_BYTES:
-            folder.mkdir(exist_ok=True)
-            save_file(shard, folder / f"tensors-{written:05d}.safetensors")
-            shard, written = {}, written + 1
-    if folder:
-        progress = {"steps_taken": trainer.steps_taken, **trainer.objective.state()}
-        (folder / "progress.json").write_text(json.dumps(progress))
-
-
-def load_state(trainer: Trainer, folder: Path, files: list[str]) -> None:
-    """With `state: reset`, the critic and the KL controller stay as new."""
-    carries = trainer.config.state == "carry"
-
-    def load(slots: tuple[Slot, ...]) -> None:
-        for file in files:
-            with safe_open(folder / file, "pt") as tensors:
-                for key in tensors.keys():  # noqa: SIM118 (not a dict)
-                    slot, _, name = key.partition("/")
-                    if slot in slots and (carries or not _is_critic(name)):
-                        trainer.backend.write(trainer.parameters[name], slot, tensors.get_tensor(key))
-
-    load(("master",))
-    if not all(_is_in_policy(trainer, name) for name in trainer.parameters):
-        trainer.backend.use_masters()
-    load(MOMENTS)
-    progress = json.loads((folder / "progress.json").read_bytes())
-    trainer.set_steps_taken(progress["steps_taken"])
-    if carries:
-        trainer.objective.restore(progress)
-
-
-def load_masters(trainer: Trainer, policy: Path, run: Run) -> None:
-    """For a bf16 trainer that continues an fp32 one, whose policy is its only copy of the masters."""
-    lm, _ = load_with_head(
-        task_of(trainer.backend.model.lm), policy, torch.float32, run.config.trust_remote_code
-    )
-    for name, exact in lm.named_parameters():
-        trainer.backend.write(trainer.parameters[name], "master", exact.detach())

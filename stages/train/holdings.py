@@ -10,10 +10,11 @@ from stages.core.manifest import Manifest
 from stages.core.run import Run
 from stages.models.lora import adapter_off
 from stages.models.network import by_response
-from stages.train.checkpoint import load_masters, load_state
+from stages.train.memory import token_budget
 from stages.train.networks import load_frozen
 from stages.train.ranks import Ranks
 from stages.train.runner import Runner
+from stages.train.state import load_masters, load_state
 from stages.train.trainer import Trainer
 
 
@@ -22,10 +23,15 @@ class Holdings:
         self.run, self.config, self.ranks = run, config, ranks
         self._trainer: Trainer | None = None
         self._continues: str | None = None  # the prefix of the train artifact that the trainer is at
+        self._has_state = False
         self._initial: Runner | None = None
+        self.budget = token_budget(config, ranks.device)
 
-    def trainer_after(self, trained: Manifest | None) -> Trainer:
-        """A trainer in the state that `trained` left it in, from memory if it is still there."""
+    def trainer_after(self, trained: Manifest | None, *, trains: bool = False) -> Trainer:
+        """A trainer as `trained` left it, from memory if it is still there.
+
+        Unless it `trains`, it can do with the policy, which retention keeps for longer than the state.
+        """
         wanted = trained.prefix if trained else ""
         if self._trainer is None or self._continues != wanted:
             if self._trainer is not None:
@@ -33,8 +39,14 @@ class Holdings:
                 self._trainer = None
                 gc.collect()
             self._continues = None
-            self._trainer = self._load_trainer(trained)
-            self._continues = wanted
+            folder = self.run.policy_folder(None if self.config.lora else trained)
+            self._trainer = Trainer(folder, self.run, self.ranks, self.budget)
+            self._has_state = trained is None
+        if trained and not self._has_state and (trains or self.config.lora):
+            self._continues = None
+            self._load_state(self._trainer, trained)
+            self._has_state = True
+        self._continues = wanted
         return self._trainer
 
     @contextlib.contextmanager
@@ -60,21 +72,10 @@ class Holdings:
             if self.ranks.device.type == "cuda" and self.config.deepspeed_stage != 3:
                 self._initial = None  # loading it again is cheaper than its memory
 
-    def _load_trainer(self, trained: Manifest | None) -> Trainer:
-        run = self.run
-        folder = run.policy_folder(None if self.config.lora else trained)
-        trainer = Trainer(folder, run, self.ranks)
-        if trained:
-            if (
-                not self.config.lora
-                and trained.summary["dtype"] == "float32" != trainer.runner.model.precision
-            ):
-                load_masters(trainer, folder, run)
-            files = [
-                name.removeprefix("state/") for name in trained.files if name.startswith("state/tensors")
-            ]
-            load_state(trainer, run.store.local_folder(trained, "state"), files)
-        return trainer
+    def _load_state(self, trainer: Trainer, trained: Manifest) -> None:
+        if not self.config.lora and trained.summary["dtype"] == "float32" != trainer.runner.model.precision:
+            load_masters(trainer, self.run.policy_folder(trained), self.run)
+        load_state(trainer, self.run.store.local_folder(trained, "state"))
 
     def _load_initial(self) -> Runner:
         load = partial(load_frozen, self.run.policy_folder(None), self.run, self.ranks.device)
@@ -85,4 +86,4 @@ class Holdings:
         else:
             model = load().to(self.ranks.device)
             forward = by_response(model)
-        return Runner(model, forward, self.config, self.ranks)
+        return Runner(model, forward, self.config, self.ranks, self.budget)

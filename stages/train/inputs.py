@@ -35,7 +35,8 @@ class InputReader:
         config = job.run.config
         require_same_vocabulary(self.vocabulary, job.inputs[role])
         samples = index_by("sample_id", job.read(role, ROLLOUTS))
-        if config.is_online and not job.step.held_out:
+        is_inherited = job.run.fork is not None and job.run.fork.inherits(job.inputs[role].name)
+        if config.is_online and not job.step.held_out and not is_inherited:
             check_lag(samples.values(), origin, config.staleness)
         return samples
 

@@ -6,7 +6,7 @@ from statistics import fmean
 import torch
 
 from stages.core.config.train import TrainConfig
-from stages.core.errors import StageError, missing_extra
+from stages.core.errors import OutOfMemory, StageError, missing_extra
 from stages.core.job import Job, Stage, log
 from stages.core.run import Run
 from stages.core.tables import (
@@ -22,11 +22,14 @@ from stages.models.tokenizer import (
     load_policy_tokenizer,
 )
 from stages.train import checks
-from stages.train.checkpoint import save_policy, save_state
+from stages.train.checkpoint import save_policy
 from stages.train.examples import Example, make_examples, responses_of
 from stages.train.holdings import Holdings
 from stages.train.inputs import InputReader
+from stages.train.memory import is_out_of_memory
 from stages.train.ranks import Ranks
+from stages.train.snapshots import Snapshots, require_space
+from stages.train.state import save_state
 from stages.train.step_inputs import step_probabilities
 from stages.train.trainer import Trainer
 
@@ -50,15 +53,26 @@ class TrainStage(Stage):
 
     def perform(self, job: Job) -> None:
         kinds = {"reference": self._store_reference, "train": self._train, "validate": self._validate}
+        budget = self.holdings.budget
+        budget.halvings = max(budget.halvings, job.task.halvings)
         try:
             kinds[job.step.kind](job)
-        except torch.OutOfMemoryError as error:
-            raise StageError(
-                f"{error}\nLower train.micro_batch_tokens, set train.gradient_checkpointing=true, "
-                "or raise train.zero_stage. None of them changes the gradient."
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise (StageError if budget.can_adapt else OutOfMemory)(
+                f"Out of memory with passes of {budget.tokens} tokens: {error}\n"
+                "Set train.gradient_checkpointing=true, raise train.zero_stage, or lower train.max_length."
             ) from None
         finally:
             torch.cuda.empty_cache()  # the sampler and the scorers may share this GPU
+        if budget.halvings:
+            job.summary["micro_batch_tokens"] = budget.tokens
+            job.warn(
+                f"memory {budget.tokens}",
+                f"memory ran out, so passes now hold {budget.tokens} tokens and not {budget.configured}; "
+                "set train.micro_batch_tokens to start there",
+            )
 
     def _store_reference(self, job: Job) -> None:
         step, origin = job.step, job.step.settings["origin"]
@@ -82,7 +96,9 @@ class TrainStage(Stage):
     def _train(self, job: Job) -> None:
         iteration = job.step.iteration
         assert iteration is not None
-        trainer = self.holdings.trainer_after(job.inputs.get("previous"))
+        trainer = self.holdings.trainer_after(job.inputs.get("previous"), trains=True)
+        if self.is_leader:
+            require_space(job, trainer)
         job.note("path", trainer.runner.path)
         inputs = self.reader.read(job, trainer.runner.model)
         for origin, own in inputs.by_origin.items():
@@ -100,13 +116,16 @@ class TrainStage(Stage):
         with self.holdings.training_towards(self.ranks.gather(job.draft.prefix)[0]):
             if iteration and self.config.state == "reset":
                 trainer.reset_optimizer()
-            job.progress(0, trainer.steps_for(examples))
-            metrics = []
-            for figures in trainer.train(examples, iteration) if examples else ():
-                metrics.append(figures)
+            job.progress(0, total := trainer.steps_for(examples))
+            snapshots = Snapshots(job, trainer)
+            steps = trainer.train(examples, iteration, snapshots.resume, snapshots.stop_if_asked)
+            for figures in steps if examples else ():
+                snapshots.metrics.append(figures)
                 job.advance(1)
                 log.info("%s", "  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
-            self._save(job, trainer, examples, metrics)
+                if len(snapshots.metrics) < total:
+                    snapshots.after_step()
+            self._save(job, trainer, examples, snapshots.metrics)
 
     def _save(
         self, job: Job, trainer: Trainer, examples: list[Example], metrics: list[dict[str, float]]
@@ -164,7 +183,11 @@ class TrainStage(Stage):
 
     def _check(self, job: Job, trainer: Trainer, examples: list[Example], origin: int) -> None:
         rollouts, reference = job.inputs[f"rollouts/{origin}"], job.inputs.get(f"reference/{origin}")
-        if self.run.config.is_online and rollouts.settings.get("policy_version") == job.step.iteration:
+        version, fork = rollouts.settings.get("policy_version"), self.run.fork
+        if fork and origin in fork.off_policy:
+            job.summary["off_policy"] = True
+            job.note("replay", f"replaying samples of {fork.parent}, which other policies drew")
+        elif self.run.config.is_online and version == job.step.iteration:
             checks.check_sampler(job, trainer.runner, examples, rollouts)
         own_digest = self.run.policy_digest(job.inputs.get("previous"))
         if reference and reference.summary["reference"] == own_digest and origin == job.step.iteration:

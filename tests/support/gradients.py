@@ -26,7 +26,7 @@ def make_config(folder, **train):
             "model": str(folder),
             "data": {"train": __file__},
             "generate": {"temperature": TEMPERATURE},
-            "score": {"scorers": [{"kind": "python", "function": f"{__file__}:unused"}]},
+            "score": {"scorers": [{"kind": "math"}]},
             "train": {
                 "max_grad_norm": 0.0,
                 "dtype": "float32",

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from stages.models.packing import Group
-from stages.train.checkpoint import load_state, save_state
 from stages.train.ranks import Ranks
+from stages.train.state import load_state, save_state
 from tests.support.gradients import make_config, make_trainer
 from tests.support.objective_gradients import VARIANTS, assert_equals_plain
 from tests.support.zero_ranks import release_every_parameter
@@ -23,7 +23,7 @@ def assert_state_restores_the_outputs(trainer, folder, scratch):
         return torch.cat(of.runner.outputs([Group([3, 4], [[5, 6, 7]])] * 2, of.distribution, details=True))
 
     assert not torch.equal(outputs(fresh), outputs(trainer))
-    load_state(fresh, scratch, ["tensors-00000.safetensors"])
+    load_state(fresh, scratch)
     assert torch.equal(outputs(fresh), outputs(trainer))
 
 

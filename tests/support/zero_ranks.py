@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 
 from stages.core.run import Run
-from stages.train.checkpoint import load_state, save_policy, save_state
+from stages.train.checkpoint import save_policy
 from stages.train.ranks import Ranks
+from stages.train.state import load_state, save_state
 from tests.support import tiny
 from tests.support.gradients import UNEVEN, assert_equals_plain_dpo, make_config, make_examples, make_trainer
 
@@ -32,7 +33,7 @@ def assert_resumes_exactly(folder, scratch, **train):
     assert 1e-7 < moved < 4e-7
 
     second = make_trainer(policy, config)
-    load_state(second, scratch, ["tensors-00000.safetensors"])
+    load_state(second, scratch)
     for trainer in (first, second):
         trainer.step(examples, 1e-3)
     assert all(map(torch.equal, masters(first), masters(second)))

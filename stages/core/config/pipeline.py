@@ -91,6 +91,8 @@ class BuildConfig(StageSection):
 
 
 class EvaluateConfig(Section):
+    UNKEYED = frozenset({"every"})
+
     samples_per_prompt: PositiveInt = 1
     temperature: NonNegativeFloat | None = None
     every: PositiveInt = 1
@@ -99,14 +101,29 @@ class EvaluateConfig(Section):
 
 
 class ChecksConfig(Section):
+    UNKEYED = frozenset({"max_logprob_gap"})
+
     max_logprob_gap: PositiveFloat | None = None
 
 
 class LauncherConfig(Section):
     kind: Literal["local"] = "local"
+    retries: NonNegativeInt = 2
+    heartbeat_seconds: Annotated[float, Field(ge=3)] = 120.0
+    stall_seconds: PositiveFloat | None = 3600.0
+    stop_seconds: NonNegativeFloat = 300.0
+
+
+class RetentionConfig(Section):
+    last: PositiveInt | None = 8
+    states: PositiveInt | None = 4
+    every: PositiveInt | None = None
+    best: NonNegativeInt = 1
 
 
 class Config(Section):
+    UNKEYED = frozenset({"run_dir", "trust_remote_code", "iterations", "launcher", "retention"})
+
     run_dir: PathOrUrl
     model: ModelName
     trust_remote_code: bool = False
@@ -121,6 +138,7 @@ class Config(Section):
     evaluate: EvaluateConfig = EvaluateConfig()
     checks: ChecksConfig = ChecksConfig()
     launcher: LauncherConfig = LauncherConfig()
+    retention: RetentionConfig = RetentionConfig()
 
     @model_validator(mode="before")
     @classmethod

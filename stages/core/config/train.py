@@ -36,6 +36,7 @@ class TrainConfig(StageSection):
         "flex_attention",
         "micro_batch_tokens",
         "logit_chunk_tokens",
+        "save_seconds",
     }
 
     MATERIAL: ClassVar[Material]
@@ -64,6 +65,7 @@ class TrainConfig(StageSection):
     flex_attention: bool = True
     micro_batch_tokens: PositiveInt | None = None
     logit_chunk_tokens: PositiveInt = 512
+    save_seconds: NonNegativeFloat = 600.0
 
     @property
     def deepspeed_stage(self) -> int | None:

@@ -24,6 +24,9 @@ class Backend(Protocol):
     def backward(self, loss: Tensor, learning_rate: float, is_last: bool) -> float | None:
         """Add this rank's part to the step's gradient. On the last call, step and return the norm."""
 
+    def drop_gradient(self) -> bool:
+        """Forget a step that failed half-way. False if the weights or the optimizer may have changed."""
+
     def read(self, parameter: nn.Parameter, slot: Slot) -> Tensor:
         """The whole fp32 tensor, however it is sharded."""
 

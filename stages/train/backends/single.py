@@ -28,6 +28,7 @@ class SingleDevice:
         for weight in self.rounded:
             weight.register_post_accumulate_grad_hook(self._accumulate_in_fp32)
         self.optimizer = make_adamw(((master, master.dim() > 1) for master in self.masters.values()), config)
+        self.is_updating = False
 
     def backward(self, loss: Tensor, learning_rate: float, is_last: bool) -> float | None:
         self.accelerator.backward(loss)
@@ -35,10 +36,17 @@ class SingleDevice:
             return None
         norm = self.accelerator.clip_grad_norm_(self.masters.values(), self.max_grad_norm)
         set_learning_rate(self.optimizer, learning_rate)
+        self.is_updating = True
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.use_masters()
+        self.is_updating = False
         return float(norm)
+
+    def drop_gradient(self) -> bool:
+        self.model.zero_grad()
+        self.optimizer.zero_grad()
+        return not self.is_updating
 
     @torch.no_grad()
     def use_masters(self) -> None:

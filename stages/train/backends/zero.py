@@ -53,6 +53,9 @@ class Zero:
             return torch.nan
         return float(self.engine.get_global_grad_norm() if norm is None else norm)
 
+    def drop_gradient(self) -> bool:
+        return False
+
     def read(self, parameter: nn.Parameter, slot: Slot) -> Tensor:
         if not self.is_sharded:
             master = self.masters[parameter]

@@ -57,10 +57,11 @@ class Ppo(PolicyGradient):
         self.return_variance = 0.0
 
     def state(self) -> dict[str, float]:
-        return {"kl_coef": self.kl_coef}
+        return {"kl_coef": self.kl_coef, "initial_kl_coef": self.config.kl_coef}
 
     def restore(self, state: dict[str, float]) -> None:
-        self.kl_coef = state["kl_coef"]
+        if self.config.kl_control == "adaptive" and state.get("initial_kl_coef") == self.config.kl_coef:
+            self.kl_coef = state["kl_coef"]  # unless a fork has set another
 
     def begin(self, examples: Sequence[Example], measure: Measure) -> Figures:
         config, figures, responses = self.config, super().begin(examples, measure), responses_of(examples)

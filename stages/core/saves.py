@@ -1,0 +1,53 @@
+"""What an unfinished task has made so far, so that its next try goes on from there."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from stages.core.errors import DamageError
+from stages.core.manifest import FileSet, encode_record, parse_record
+from stages.core.plan import Task
+from stages.core.store import Draft, Store, key_folder
+
+SAVES = "partial"
+
+
+def saves_folder(shelf: str, key: str, attempt: int) -> str:
+    return f"{key_folder(shelf, key)}/{SAVES}-{attempt}"
+
+
+class Saves:
+    """Each is written like an artifact: its files first, then a record with their digests."""
+
+    def __init__(self, store: Store, task: Task) -> None:
+        self._store = store
+        self._prefix = saves_folder(task.step.shelf, task.key, task.attempt)
+
+    def read(self, name: str) -> Path | None:
+        """The folder that was last saved under `name`, if it is whole."""
+        file = self._store.root / self._prefix / name / "saved.json"
+        saved = parse_record(FileSet, file.read_if_present() or b"", str(file))
+        try:
+            return self._store.local_folder(saved) if saved else None
+        except DamageError:
+            return None
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """A folder to fill. It replaces the last save of that name only once it is complete."""
+        parent = self._store.root / self._prefix / name
+        draft = Draft(self._store, f"{self._prefix}/{name}")
+        try:
+            yield draft.folder
+            record = encode_record(FileSet(prefix=draft.prefix, files=draft.seal()))
+        except BaseException:
+            draft.discard()
+            raise
+        (parent / "saved.json").write(record)
+        draft.release()
+        for child in parent.children():
+            if not child.name.startswith(("saved.json", draft.prefix.rpartition("/")[2])):
+                child.remove()
+
+    def clear(self) -> None:
+        (self._store.root / self._prefix).remove()

@@ -1,0 +1,49 @@
+"""SIGTERM and Ctrl-C in a worker: it exits at once, unless it has asked for time to save its work."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass
+class _State:
+    signal: int | None = None
+    is_deferred: bool = False
+
+
+_state = _State()
+
+
+def handle_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: request(number))
+
+
+def request(number: int) -> None:
+    # SIGTERM can arrive twice, from a launcher and through the process group. A second Ctrl-C is meant.
+    is_repeat, _state.signal = _state.signal is not None, number
+    if (is_repeat and number == signal.SIGINT) or not (is_repeat or _state.is_deferred):
+        sys.exit(128 + number)
+
+
+def requested() -> int | None:
+    return _state.signal
+
+
+def defer() -> None:
+    """From here to the end of the enclosing `scope`, a signal is only noted."""
+    _state.is_deferred = True
+
+
+@contextlib.contextmanager
+def scope() -> Iterator[None]:
+    """Exits at its end if a signal was noted inside it."""
+    try:
+        yield
+    finally:
+        _state.is_deferred = False
+    if _state.signal is not None:
+        sys.exit(128 + _state.signal)

@@ -1,0 +1,132 @@
+"""Finding and removing what nothing needs. The caller holds the run's lock."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from stages.core.location import Location
+from stages.core.mailbox import MAIL_FOLDER
+from stages.core.plan import Plan
+from stages.core.saves import SAVES
+from stages.core.store import Store, key_folder
+from stages.loop.retention import prune_part, surplus
+
+_STALE, _REPLACED, _UNFINISHED, _PRUNED = (
+    "made with other settings or inputs",
+    "replaced by a later attempt",
+    "left by interrupted work",
+    "beyond the retention settings",
+)
+
+
+@dataclass(frozen=True)
+class Garbage:
+    place: Location
+    reason: str
+    remove: Callable[[], None]
+
+
+def remove_leftovers(plan: Plan) -> None:
+    """What killed commands left, so that no number of kills fills the disk. Saves to resume from stay."""
+    store = plan.run.store
+    with contextlib.suppress(OSError):
+        (store.root / MAIL_FOLDER).remove()
+    for task in plan.tasks.values():
+        remove_drafts(store, task.step.shelf, task.key)
+
+
+def remove_drafts(store: Store, shelf: str, key: str) -> None:
+    with contextlib.suppress(OSError):
+        for garbage in _within_key(store, shelf, key):
+            if garbage.reason == _UNFINISHED:
+                garbage.remove()
+
+
+def collect_garbage(plan: Plan, say: Callable[[str], None], *, dry_run: bool) -> None:
+    freed: Counter[str] = Counter()
+    for garbage in list(_find_garbage(plan)):
+        size = _own_bytes(garbage.place)
+        try:
+            if dry_run:
+                say(f"{size / 1e6:10,.1f} MB  {garbage.place}")
+            else:
+                garbage.remove()
+            freed[garbage.reason] += size
+        except OSError as error:
+            say(f"warning: cannot remove {garbage.place}: {error}")
+    for reason, size in freed.items():
+        say(f"{'Would free' if dry_run else 'Freed'} {size / 1e6:,.1f} MB {reason}")
+    if not freed:
+        say("There is nothing to free.")
+    if len(plan.done) < len(plan.steps):
+        say("The run is unfinished, so older artifacts of its unfinished steps are kept.")
+
+
+def _find_garbage(plan: Plan) -> Iterator[Garbage]:
+    store = plan.run.store
+    for name, parts in surplus(plan).items():
+        for part in sorted(parts):
+            if (folder := store.root / plan.done[name].prefix / part.rstrip("/")).exists():
+                yield Garbage(folder, _PRUNED, partial(prune_part, plan, name, part))
+
+    shelves = [
+        f"{kind.name}/{index.name}"
+        for kind in (store.root / "artifacts").children()
+        for index in kind.children()
+    ]
+    plans = [plan, _extended(plan, shelves)]
+    current = {(task.step.shelf, task.key) for one in plans for task in one.tasks.values()}
+    # An unfinished step may yet find its result here, and a setting may have been changed by mistake.
+    unfinished = {step.shelf for name, step in plan.steps.items() if name not in plan.done}
+    planned = {step.shelf for step in plan.steps.values()}
+    for shelf in shelves:
+        for key in store.keys(shelf):
+            if (shelf, key) in current or shelf in unfinished or (unfinished and shelf not in planned):
+                yield from _within_key(store, shelf, key)
+            else:
+                yield Garbage(
+                    store.root / key_folder(shelf, key), _STALE, partial(_remove_key, store, shelf, key)
+                )
+    if (mail := store.root / MAIL_FOLDER).children():
+        yield Garbage(mail, _UNFINISHED, mail.remove)
+
+
+def _extended(plan: Plan, shelves: list[str]) -> Plan:
+    """A command that named fewer iterations must not cost the run its later ones."""
+    config = plan.run.config
+    indices = [int(shelf.rpartition("/")[2]) for shelf in shelves if shelf.rpartition("/")[2].isdecimal()]
+    longer = {
+        "iterations": max([config.iterations - 1, *indices]) + 1,
+        "evaluate": config.evaluate.model_copy(update={"every": 1}),
+    }
+    return Plan(dataclasses.replace(plan.run, config=config.model_copy(update=longer)))
+
+
+def _within_key(store: Store, shelf: str, key: str) -> Iterator[Garbage]:
+    children = (store.root / key_folder(shelf, key)).children()
+    attempts = store.attempts(shelf, key) if children else []
+    if attempts and attempts[-1] is None:  # the damaged manifest may yet be put back
+        return
+    owners = [manifest.prefix.rpartition("/")[2] if manifest else None for manifest in attempts]
+    for child in children:
+        owner = child.name.partition(".")[0]
+        if child.name == f"{SAVES}-{len(attempts)}":
+            continue
+        if not (child.name.startswith("manifest-") or owner in owners[-1:]):
+            yield Garbage(child, _REPLACED if owner in owners else _UNFINISHED, child.remove)
+
+
+def _remove_key(store: Store, shelf: str, key: str) -> None:
+    """The first manifest goes first, which hides the rest if this is interrupted."""
+    for attempt in range(len(store.attempts(shelf, key))):
+        store.manifest_file(shelf, key, attempt).remove()
+    (store.root / key_folder(shelf, key)).remove()
+
+
+def _own_bytes(place: Location) -> int:
+    """Without the files that a fork shares."""
+    files = place.fs.find(place.path, detail=True).values()
+    return sum(file["size"] for file in files if file.get("nlink", 1) == 1)

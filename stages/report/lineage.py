@@ -1,0 +1,96 @@
+"""Where a policy came from: each training step behind it, with its samples, scorers and settings."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from stages.core.errors import InputError
+from stages.core.manifest import Manifest
+from stages.core.plan import Plan
+from stages.core.results import policy_version
+from stages.core.store import CHECKPOINT
+from stages.report.lines import describe_fork
+
+
+def lineage(plan: Plan, policy: str | None) -> dict[str, Any]:
+    config, fork = plan.run.config, plan.run.fork
+    made = sum(f"train/{index}" in plan.done for index in range(config.iterations))
+    version = made if policy is None else policy_version(plan, policy)
+    if version > made:
+        raise InputError(
+            f"{plan.run.store.root} has no policy {version}; the last that it has made is {made}."
+        )
+    pin = plan.run.pins[config.model]
+    prepared = plan.done.get("prepare/train")
+    return {
+        "run_dir": str(plan.run.store.root),
+        "policy": version,
+        "model": {"source": config.model, "digest": pin.digest, "folder": pin.folder},
+        "data": {"source": config.data.train, "digest": prepared and prepared.settings["source"]},
+        "fork": fork and fork.model_dump(include={"parent", "iteration", "replay"}),
+        "iterations": [_iteration(plan, index) for index in range(version)],
+    }
+
+
+def _iteration(plan: Plan, index: int) -> dict[str, Any]:
+    name = f"train/{index}"
+    trained = plan.done[name]
+    own = [
+        plan.done[step.name]
+        for step in plan.steps.values()
+        if step.iteration == index and step.name in plan.done
+    ]
+    samples = next(made for made in own if made.name in (f"generate/{index}", f"slice/{index}"))
+    return {
+        "index": index,
+        "policy": index + 1,
+        "digest": trained.digest_of("policy/"),
+        "path": str(plan.run.store.root / trained.prefix),
+        "kept": sorted(part.rstrip("/") for part in CHECKPOINT - plan.pruned(name)),
+        "inherited": plan.steps[name].inherited is not None,
+        "sampled_by": samples.settings.get("policy_version"),
+        "samples": samples.rows.kept,
+        "off_policy": trained.summary.get("off_policy", False),
+        "optimizer_steps": trained.summary["steps"],
+        "settings": {name: trained.settings[name] for name in ("algorithm", *trained.keyed)},
+        "scorers": {
+            made.name.rpartition("/")[2]: _content(made) for made in own if made.name.startswith("scorer/")
+        },
+        "steps": {
+            made.name: {"key": made.key, "attempt": made.attempt, "digest": made.digest} for made in own
+        },
+        "libraries": trained.libraries,
+    }
+
+
+def _content(scorer: Manifest) -> str:
+    """The digest of its code or weights, or else its kind."""
+    return str(scorer.settings.get("source") or scorer.settings.get("model") or scorer.settings["kind"])
+
+
+def lineage_lines(found: dict[str, Any]) -> Iterator[str]:
+    model, fork = found["model"], found["fork"]
+    yield f"Policy {found['policy']} of {found['run_dir']}"
+    if fork:
+        yield describe_fork(fork)
+    yield f"data      {(found['data']['digest'] or '')[:12]:<12}  {found['data']['source']}"
+    yield f"policy 0  {model['digest'][:12]}  {model['source']}"
+    earlier: dict[str, Any] = {}
+    for one in found["iterations"]:
+        origin = "stored responses" if one["sampled_by"] is None else f"samples of policy {one['sampled_by']}"
+        remarks = ["off-policy"] * one["off_policy"] + ["inherited"] * one["inherited"]
+        remarks += (
+            [] if len(one["kept"]) == len(CHECKPOINT) else ["state pruned" if one["kept"] else "pruned"]
+        )
+        yield (
+            f"policy {one['policy']}  {one['digest'][:12]}  {one['optimizer_steps']} steps on "
+            f"{one['samples']} {origin}"
+        ) + f" ({', '.join(remarks)})" * bool(remarks)
+        now = {name: value for name, value in one["settings"].items() if name != "model" and value != []}
+        now |= {f"scorer {name}": content[:12] for name, content in one["scorers"].items()}
+        changes = [f"{name} = {value}" for name, value in now.items() if earlier.get(name) != value]
+        changes += [
+            f"no {name}" if " " in name else f"{name} = its default" for name in earlier if name not in now
+        ]
+        if changes:
+            yield f"{'':<10}{', '.join(changes)}"
+        earlier = now

@@ -1,0 +1,86 @@
+"""The real commands and scheduler, with each worker's stage called in this process."""
+
+import contextlib
+import io
+import json
+from functools import partial
+from types import SimpleNamespace
+
+import orchestrate
+from stages.core import worker
+from stages.core.job import execute
+from stages.core.plan import Plan
+from stages.core.run import Run
+from stages.loop import scheduler
+
+
+class Worker:
+    is_training, log_file = False, "nowhere"
+
+    def __init__(self, made, run, stage):
+        self.made, self.run, self.stage = made, run, stage
+        self.task = self._loaded = self._failure = None
+
+    def is_ready(self):
+        return True
+
+    def send(self, task):
+        self.task = task
+
+    def perform(self, task):
+        self._loaded = self._loaded or worker.create_stage(self.stage, self.run)
+        execute(self._loaded, task)
+
+    def collect(self):
+        if self.task is None:
+            return None
+        try:
+            self.perform(self.task)
+        except Exception as error:
+            self._failure = worker._describe(error)
+            return None
+        finished, self.task = self.task, None
+        self.made.append(finished.step.name)
+        return finished
+
+    def failure(self):
+        return self._failure
+
+    def ask_to_stop(self):
+        pass
+
+    def stop(self, at_once=False):
+        pass
+
+
+def use_workers(monkeypatch, factory):
+    monkeypatch.setattr(scheduler, "LocalWorker", factory)
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(sleep=lambda seconds: None, monotonic=lambda: 0))
+
+
+class Commands:
+    """`baton("run", ...)` returns the output; `made` then names the steps that it made."""
+
+    def __init__(self, project, monkeypatch):
+        self.project, self.made = project, []
+        monkeypatch.chdir(project.folder)
+        use_workers(monkeypatch, partial(Worker, self.made))
+
+    def __call__(self, *arguments):
+        self.made.clear()
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            orchestrate.app(list(map(str, arguments)), standalone_mode=False)
+        return output.getvalue()
+
+    def run(self, *overrides):
+        return self("run", "pipeline.yaml", *overrides)
+
+    def plan(self, run_dir="run"):
+        return Plan(Run.open(run_dir))
+
+    def status(self, run_dir="run"):
+        return json.loads(self("status", run_dir, "--json"))
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
