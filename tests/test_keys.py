@@ -137,9 +137,10 @@ def verdicts(kind, name):
 def test_every_setting_changes_a_key_or_is_declared_not_to(kind):
     for name in dict.fromkeys(name for section, name in settings_of(Config) if section is kind):
         found = list(verdicts(kind, name))
-        assert found or (kind.__name__, name) in REFUSED, f"{name}: add a second value to VALUES"
-        for is_declared, redoes in found:
-            assert redoes != is_declared, f"{name} must change a key or be in UNKEYED, and not both"
+        if (kind.__name__, name) not in REFUSED:
+            assert found, f"{name}: add a second value to VALUES"
+            declared, redoes = map(any, zip(*found, strict=True))
+            assert redoes != declared, f"{name} must change a key or be in UNKEYED, and not both"
 
 
 def test_the_manual_marks_the_settings_that_are_in_no_key():

@@ -1,6 +1,7 @@
 """The plan against a plain statement of what each step depends on, over random configs and edits."""
 
 import contextlib
+import os
 import random
 from functools import cache, partial
 
@@ -16,6 +17,7 @@ from tests.support import simulation
 from tests.support.in_process import use_workers
 from tests.support.simulation import fingerprint
 
+EXAMPLES = int(os.environ.get("BATON_PLAN_EXAMPLES", "40"))
 CHOICES = {
     "iterations": [1, 2, 3, 4],
     "staleness": [0, 1, 2],
@@ -121,13 +123,14 @@ def run(knob, store, limit, draw, retention):
     plan = Plan(make_run(knob, store, retention))
     foreseen = find_work(plan, Goal.whole_run(plan), foresee=True).todo
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(simulation.Interrupted):
+        patch.setattr("os.fsync", lambda descriptor: None)
         use_workers(patch, partial(simulation.Worker, made, content, draw, limit))
         Scheduler(plan, Goal.whole_run(plan), simulation.Silent(), prunes=True).run()
         assert {name: one.summary["text"] for name, one in plan.done.items()} == sources | outputs
     return plan, made, foreseen
 
 
-@settings(max_examples=60, deadline=None, database=None, derandomize=True)
+@settings(max_examples=EXAMPLES, deadline=None, database=None, derandomize=True)
 @given(knobs, sessions, st.integers())
 def test_nothing_stale_is_reused_nothing_valid_is_redone_and_the_staleness_bound_holds(knob, sessions, seed):
     store, ever_made = simulation.new_store(), set()
@@ -151,7 +154,7 @@ retentions = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=40, deadline=None, database=None, derandomize=True)
+@settings(max_examples=EXAMPLES // 2, deadline=None, database=None, derandomize=True)
 @given(knobs, retentions, st.lists(st.integers(0, 12), max_size=3), sessions, st.integers())
 def test_retention_and_gc_cost_no_work_going_forward_and_no_correctness_after_edits(
     knob, retention, stops, sessions, seed

@@ -57,7 +57,6 @@ class Snapshots:
     def stop_if_asked(self) -> None:
         if signal := max(self.ranks.gather(stopping.requested() or 0)):
             self._save(checkpoints=1)
-            self.ranks.gather(None)  # the first rank to exit ends them all
             sys.exit(128 + signal)
 
     def _save(self, checkpoints: int) -> None:
@@ -75,4 +74,5 @@ class Snapshots:
             log.info("saved after step %d", len(self.metrics))
         else:
             save_state(trainer, None, stands_alone=True)
+        self.ranks.gather(None)  # a rank that exits or fails ends them all
         self._saved_steps, self._saved_at = len(self.metrics), time.monotonic()

@@ -1,6 +1,7 @@
 """Runs of the real plan, store and scheduler, whose stages only write down what they were made from."""
 
 import hashlib
+import tempfile
 import uuid
 
 from stages.core.config import Config
@@ -13,7 +14,7 @@ from tests.support import in_process
 
 
 def new_store():
-    return Store(Location.parse(f"memory://simulated-{uuid.uuid4().hex}"))
+    return Store(Location.parse(f"{tempfile.gettempdir()}/simulated-{uuid.uuid4().hex}"))
 
 
 def fingerprint(*parts):
