@@ -12,6 +12,7 @@ import pytest
 from stages.core import lock
 from stages.core.errors import InputError, StageError
 from stages.core.location import Location
+from stages.core.placement import Place
 from stages.loop import local
 from stages.loop.retries import Retries
 from tests.support.project import OFFLINE, REWARDS, digests, wait_for
@@ -128,7 +129,7 @@ def test_a_failure_that_would_only_happen_again_is_not_retried(project, baton):
 
 
 def test_a_trainer_that_the_kernel_killed_for_memory_starts_again_with_half_the_budget(project, monkeypatch):
-    worker = local.LocalWorker(project.plan("train.python=/bin/sh").run, "train")
+    worker = local.LocalWorker(project.plan("train.python=/bin/sh").run, "train", 0, Place())
     worker.stop(at_once=True)
     worker._keeper.returncode = 128 + signal.SIGKILL
     assert worker.failure().kind == "crash"
@@ -167,10 +168,10 @@ def test_a_trainer_that_takes_too_long_to_save_is_ended(project, monkeypatch):
     deaf.chmod(0o755)
     monkeypatch.chdir(project.folder)
     plan = project.run("train.python=./deaf.sh", "launcher.stop_seconds=0.1", until="reference/0/policy-0")
-    worker = local.LocalWorker(plan.run, "train")
+    worker = local.LocalWorker(plan.run, "train", 0, Place())
     worker.send(plan.next_attempt("train/0"))
     pid = int(wait_for(lambda: Path("pid").exists() and Path("pid").read_text()))
-    monkeypatch.setattr(local, "_GRACE_SECONDS", 1000)
+    monkeypatch.setattr("stages.loop.worker.GRACE_SECONDS", 1000)
     worker.stop()
     assert not is_running(pid)
 

@@ -95,4 +95,5 @@ def _write(store: Store, task: Task, activity: Activity) -> None:
 
 
 def _file(store: Store, task: Task) -> Location:
-    return store.root / "activity" / f"{task.step.name.replace('/', '-')}.json"
+    share = f".{task.share[0]}" if task.share and task.share[0] else ""
+    return store.root / "activity" / f"{task.step.name.replace('/', '-')}{share}.json"

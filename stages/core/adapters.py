@@ -8,8 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from stages.core.cache import cache_entry
 from stages.core.errors import InputError, StageError
-from stages.core.location import Location, cache_folder
+from stages.core.location import Location
 from stages.core.processes import child_environment
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -39,8 +40,7 @@ def base_named_by(adapter: Location) -> str:
 
 def merged_folder(base: Path, adapter: Path, digest: str, *, weights: bool, trust_remote_code: bool) -> Path:
     """The adapter as a plain model, in the cache. Switching a new adapter off then gives this policy."""
-    target = cache_folder() / ("merged" if weights else "described") / digest
-    target.parent.mkdir(parents=True, exist_ok=True)
+    target = cache_entry("merged" if weights else "described", digest)
     with target.with_suffix(".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # every worker and rank asks at once
         if not target.exists():

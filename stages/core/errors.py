@@ -9,6 +9,7 @@ DISK_FULL = (
     "The disk is full. What was finished is kept: free some space (see `baton gc` and the retention "
     "settings), and the same command resumes."
 )
+_PACKAGES = {"s3": "s3fs", "slurm": "submitit"}
 
 
 class BatonError(Exception):
@@ -40,6 +41,6 @@ def is_disk_full(error: BaseException) -> bool:
 
 def missing_extra(extra: str, needed_for: str) -> InputError:
     return InputError(
-        f"{needed_for} needs {extra}, which is not installed. "
+        f"{needed_for} needs {_PACKAGES.get(extra, extra)}, which is not installed. "
         f"In Baton's checkout, run: pip install -c constraints.txt '.[{extra}]'"
     )

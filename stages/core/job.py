@@ -91,6 +91,9 @@ class Stage:
     def perform(self, job: Job) -> None:
         raise NotImplementedError
 
+    def rest(self) -> None:
+        """Give GPU memory back. The next job takes it again."""
+
     def wait_for_ranks(self) -> None:
         """Return once every rank has got here."""
 
@@ -98,7 +101,9 @@ class Stage:
 def execute(stage: Stage, task: Task) -> None:
     job = Job(stage.run, task)
     with stopping.scope():
-        if stage.is_leader:
+        if task.share:
+            _perform_share(stage, job)
+        elif stage.is_leader:
             log.info("%s: started, key %s", task.step.name, task.key)
             if task.forced:
                 job.saves.clear()
@@ -110,6 +115,19 @@ def execute(stage: Stage, task: Task) -> None:
         else:
             stage.perform(job)
         stage.wait_for_ranks()
+
+
+class ShareDone(BaseException):
+    """Ends a job that has saved its share of the shards."""
+
+
+def _perform_share(stage: Stage, job: Job) -> None:
+    log.info("%s: share %s started, key %s", job.step.name, job.task.share, job.task.key)
+    try:
+        with job.heartbeat, contextlib.suppress(ShareDone):
+            stage.perform(job)
+    finally:
+        job.draft.discard()
 
 
 def _perform_and_commit(stage: Stage, job: Job) -> Manifest:

@@ -14,7 +14,8 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from stages.core.errors import InputError
+from stages.core.errors import BatonError, InputError, missing_extra
+from stages.core.remote import PatientFileSystem
 
 
 def cache_folder() -> Path:
@@ -36,8 +37,10 @@ class Location:
             # A cached listing would hide what other workers have written.
             fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
+            if isinstance(error, ImportError) and url.startswith("s3"):
+                raise missing_extra("s3", url) from None
             raise InputError(f"{url}: {error}") from None
-        return cls(fs, path.rstrip("/"))
+        return cls(fs if isinstance(fs, LocalFileSystem) else PatientFileSystem(fs, url), path.rstrip("/"))
 
     def __truediv__(self, name: str) -> Location:
         return Location(self.fs, f"{self.path}/{name}")
@@ -98,10 +101,12 @@ class Location:
             else:
                 self.fs.pipe_file(self.path, data, mode="create")
         except OSError as error:
-            # Object stores disagree on which error a lost race is.
-            if isinstance(error, FileExistsError) or (not self.is_local and self.exists()):
+            if self.is_local and isinstance(error, FileExistsError):
                 return False
-            raise
+            # Object stores disagree on which error a lost race is, and a retry can lose to its own first try.
+            if self.is_local or isinstance(error, BatonError) or (there := self.read_if_present()) is None:
+                raise
+            return there == data
         return True
 
     def download(self, target: Path) -> None:

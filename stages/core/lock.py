@@ -57,8 +57,11 @@ def _lease(root: Location) -> Iterator[None]:
     if number and _is_held(folder / str(number - 1)):
         raise _busy(root)
     own, holder = folder / str(number), _identity(os.getpid())
-    if not own.create(json.dumps(holder).encode()) or _last_number(folder) != number:
-        raise _busy(root)
+    try:
+        if not own.create(json.dumps(holder).encode()) or _last_number(folder) != number:
+            raise _busy(root)
+    except FileNotFoundError as error:
+        raise InputError(f"run_dir: cannot write to {root}: {error}") from None
     (folder / str(number - 1)).remove()
     released = threading.Event()
 

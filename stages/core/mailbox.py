@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import os
+import signal
 import threading
 import time
-from typing import Literal
+from typing import Final, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from stages.core.location import Location
 from stages.core.plan import Task
@@ -15,7 +17,11 @@ MAIL_FOLDER = "mail"
 PULSE_SECONDS = 1.0
 
 # `explained` would only happen again; the others are worth another try.
-FailureKind = Literal["explained", "crash", "damage", "memory"]
+FailureKind = Literal["explained", "crash", "damage", "memory", "preempted"]
+REST: Final = "rest"  # in place of a task: give GPU memory back
+Request = Task | Literal["rest"]
+
+_REQUESTS: TypeAdapter[Request] = TypeAdapter(Request)
 
 
 class Failure(BaseModel):
@@ -37,12 +43,14 @@ class Mailbox:
         return f"{self.address}/run.json"
 
     def start_pulse(self, rank: int) -> None:
-        """Show that this process is alive, for as long as it is."""
+        """Show that this process is alive, for as long as it is, and stop it when the mailbox says so."""
 
         def beat() -> None:
             for count in itertools.count():
                 with contextlib.suppress(OSError):
                     (self._folder / f"pulse-{rank}").write(str(count).encode())
+                    if (self._folder / "stop").exists():
+                        os.kill(os.getpid(), signal.SIGTERM)
                 time.sleep(PULSE_SECONDS)
 
         threading.Thread(target=beat, daemon=True).start()
@@ -50,18 +58,34 @@ class Mailbox:
     def pulse(self, rank: int) -> bytes | None:
         return (self._folder / f"pulse-{rank}").read_if_present()
 
+    def ask_to_stop(self) -> None:
+        """Unlike a signal through Slurm, this leaves the trainer as long as it needs to save."""
+        (self._folder / "stop").write(b"stop")
+
+    def attend(self) -> None:
+        """Tell a worker that could outlive its orchestrator that it has one."""
+        (self._folder / "attended").write(str(time.time()).encode())
+
+    def attendance(self) -> bytes | None:
+        return (self._folder / "attended").read_if_present()
+
     def report_ready(self) -> None:
         (self._folder / "ready").write(b"ready")
 
     def is_ready(self) -> bool:
         return (self._folder / "ready").exists()
 
-    def send(self, number: int, task: Task) -> None:
-        (self._folder / f"request-{number}.json").write(task.model_dump_json().encode())
+    def send(self, number: int, request: Request) -> None:
+        (self._folder / f"request-{number}.json").write(_REQUESTS.dump_json(request))
 
-    def request(self, number: int) -> Task | None:
+    def request(self, number: int) -> Request | None:
         data = (self._folder / f"request-{number}.json").read_if_present()
-        return Task.model_validate_json(data) if data else None
+        return _REQUESTS.validate_json(data) if data else None
+
+    def first_unanswered(self) -> int:
+        """Where a requeued worker, or an orchestrator that adopts one, goes on."""
+        answered = {file.name for file in self._folder.children()}
+        return next(number for number in itertools.count() if f"reply-{number}" not in answered)
 
     def reply(self, number: int) -> None:
         (self._folder / f"reply-{number}").write(b"done")

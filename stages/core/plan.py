@@ -22,6 +22,7 @@ class Task(BaseModel):
     attempt: int = 0
     forced: bool = False  # nothing of an earlier try may be reused
     restores: Manifest | None = None  # the damaged or pruned artifact that it makes again
+    share: tuple[int, int] | None = None  # (k, n): save every n-th shard from the k-th, and commit nothing
     halvings: int = 0  # of the token budget, after running out of memory
 
 

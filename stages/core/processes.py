@@ -20,7 +20,8 @@ from stages.core.config import Config
 from stages.core.errors import InputError
 
 RENDEZVOUS = "BATON_RENDEZVOUS"
-_PARENT = "BATON_PARENT_PID"
+MEETING_PLACE = "BATON_MEETING_PLACE"  # a path on a disk that all of a worker's nodes share
+PARENT = "BATON_PARENT_PID"
 _NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
@@ -51,7 +52,7 @@ def stage_command(config: Config, stage: str, arguments: Sequence[str]) -> list[
 
 
 def child_environment() -> dict[str, str]:
-    environment = {**os.environ, _PARENT: str(os.getpid()), "PYTHONUNBUFFERED": "1"}
+    environment = {**os.environ, PARENT: str(os.getpid()), "PYTHONUNBUFFERED": "1"}
     checkout = Path(__file__).parents[2]
     if (checkout / "pyproject.toml").exists():
         paths = [str(checkout), environment.get("PYTHONPATH")]
@@ -71,7 +72,7 @@ def process_exists(pid: int) -> bool:
 
 def end_with_parent() -> None:
     """If Baton started this process, end it when its parent ends, however that happens."""
-    parent = os.environ.pop(_PARENT, None)
+    parent = os.environ.pop(PARENT, None)
     if parent is None:
         return
 
@@ -88,24 +89,31 @@ def end_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def run_ranks(command: Sequence[str], count: int) -> int:
-    """Run `command` once per rank on this machine. The first failure ends them all.
+def run_ranks(command: Sequence[str], count: int, nodes: int = 1) -> int:
+    """Run `command` for this node's share of `count` ranks. The first failure ends them all.
 
-    The ranks meet through a file, so two runs cannot clash over a port and nothing listens off loopback.
+    The ranks meet through a file, so two runs cannot clash over a port, and on one node nothing listens
+    off loopback. Several nodes are the tasks of one Slurm step.
     """
+    here = count // nodes
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, cores // count)),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // here))}
     with stopping.scope(), tempfile.TemporaryDirectory(prefix="baton-ranks-") as folder:
         stopping.defer()  # the ranks need their launcher while they save
+        if nodes == 1:
+            first, meeting = 0, f"{folder}/meet"
+            defaults |= {
+                "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+                "NCCL_SOCKET_IFNAME": "lo",
+            }
+        else:
+            first = int(os.environ["SLURM_PROCID"]) * here
+            meeting = f"{os.environ[MEETING_PLACE]}-{os.environ.get('SLURM_RESTART_COUNT', 0)}"
         shared = defaults | child_environment()
-        shared |= {RENDEZVOUS: f"file://{folder}/meet", "WORLD_SIZE": str(count), "LOCAL_SIZE": str(count)}
+        shared |= {RENDEZVOUS: f"file://{meeting}", "WORLD_SIZE": str(count), "LOCAL_SIZE": str(here)}
         ranks = [
-            subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
-            for rank in range(count)
+            subprocess.Popen(command, env=shared | {"RANK": str(first + rank), "LOCAL_RANK": str(rank)})
+            for rank in range(here)
         ]
         try:
             while True:

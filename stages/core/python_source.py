@@ -35,14 +35,16 @@ def digest_sources(scorer: PythonScorerConfig) -> str:
     )
 
 
-def digests_by_file(scorer: PythonScorerConfig) -> dict[str, str]:
-    """By the names that people know them by, as in `rewards.py` and `scales/__init__.py`."""
+def files_by_name(scorer: PythonScorerConfig) -> dict[str, Path]:
+    """By their paths under an import root, as in `rewards.py` and `scales/__init__.py`."""
     return {
-        "/".join(path.parts[-1 - name.count(".") - (path.name == "__init__.py") :]): digest_bytes(
-            path.read_bytes()
-        )
+        "/".join(path.parts[-1 - name.count(".") - (path.name == "__init__.py" and bool(name)) :]): path
         for name, path in local_modules(scorer).items()
     }
+
+
+def digests_by_file(scorer: PythonScorerConfig) -> dict[str, str]:
+    return {name: digest_bytes(path.read_bytes()) for name, path in files_by_name(scorer).items()}
 
 
 def refuse_clashing_modules(scorers: Sequence[PythonScorerConfig]) -> None:

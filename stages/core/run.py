@@ -12,10 +12,11 @@ from pydantic import BaseModel
 
 from stages.core.config import Config
 from stages.core.config_file import load_config, make_config
-from stages.core.errors import InputError, StageError, is_disk_full
+from stages.core.errors import BatonError, InputError, StageError, is_disk_full
 from stages.core.fork import FORK_FILE, UNFINISHED_FORK_FILE, Fork
 from stages.core.location import Location
 from stages.core.manifest import FORMAT_VERSION, Manifest, encode_record, parse_record
+from stages.core.source_copies import keep_copies
 from stages.core.sources import Pin, model_folder, pin_sources, read_pinned
 from stages.core.store import Store
 from stages.core.text import decode_text
@@ -92,18 +93,24 @@ class Run:
         values = self.written.values | {"run_dir": str(root)}
         return make_config(values, overrides, Path(self.written.folder), str(self.store.root))
 
+    def record(self) -> bytes:
+        return encode_record(
+            RunRecord(config=self.config, pins=self.pins, written=self.written, fork=self.fork)
+        )
+
     def save(self, record_file: str = RECORD_FILE) -> None:
         """A fork's record is kept twice, since nothing could make it again."""
-        record = RunRecord(config=self.config, pins=self.pins, written=self.written, fork=self.fork)
-        files = {record_file: encode_record(record)}
+        files = {record_file: self.record()}
         if self.fork and record_file == RECORD_FILE:
             files = {FORK_FILE: encode_record(self.fork), **files}
         try:
+            if record_file == RECORD_FILE:
+                keep_copies(self.config, self.pins)
             for name, data in files.items():
                 if (self.store.root / name).read_if_present() != data:
                     (self.store.root / name).write(data)
         except OSError as error:
-            if is_disk_full(error):
+            if is_disk_full(error) or isinstance(error, BatonError):
                 raise
             raise InputError(f"run_dir: cannot write to {self.store.root}: {error}") from None
 

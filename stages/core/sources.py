@@ -1,5 +1,6 @@
 """Pinning what a run reads from outside (data, models, templates, reward code) by its content."""
 
+import shutil
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from stages.core.adapters import ADAPTER_CONFIG, base_named_by, merged_folder
+from stages.core.cache import cache_entry
 from stages.core.config import Config
 from stages.core.config.fields import without_policy
 from stages.core.config.score import (
@@ -19,7 +21,7 @@ from stages.core.config.score import (
 from stages.core.config.train import PpoConfig
 from stages.core.errors import InputError
 from stages.core.hashing import digest_bytes, digest_json, digest_stream
-from stages.core.location import Location, cache_folder
+from stages.core.location import Location
 from stages.core.python_source import digest_sources, digests_by_file, refuse_clashing_modules
 
 # Pickled weights are left out on purpose: loading them runs code.
@@ -34,6 +36,7 @@ class Pin(BaseModel):
     stamp: str = ""  # sizes and times of the files: while they hold, a large source is not read again
     folder: str | None = None  # for a run directory: where the policy that it stands for lies
     files: dict[str, str] = {}  # for a reward function: the digests of its file and of its local imports
+    copy_at: str | None = None  # for a remote run's local source: the URL of the run's copy
     base: "tuple[str, Pin] | None" = None  # for an adapter: the model that it applies to
 
 
@@ -45,11 +48,16 @@ def pin_sources(config: Config, known: Mapping[str, Pin]) -> dict[str, Pin]:
         try:
             if kind == "model" and _is_same_place(without_policy(source), config.run_dir):
                 raise InputError(f"{source} is this run itself. To start from it, give run_dir a new name.")
+            if source in known and is_elsewhere(source, known[source]):
+                pins[source] = known[source]
+                scorers.pop(source, None)
+                continue
             pins[source] = _pin(kind, source, known.get(source))
             if source in scorers:
                 pins[source] = Pin(
                     digest=digest_sources(scorers[source]), files=digests_by_file(scorers[source])
                 )
+            pins[source] = _with_copy(source, pins[source], config.run_dir)
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
         except OSError as error:
@@ -64,8 +72,31 @@ def pin_sources(config: Config, known: Mapping[str, Pin]) -> dict[str, Pin]:
     return pins
 
 
+def _with_copy(source: str, pin: Pin, run_dir: str) -> Pin:
+    if (root := Location.parse(run_dir)).is_local:
+        return pin
+    is_local = not is_on_hub(source) and Location.parse(pin.folder or source).is_local
+    base = pin.base and (pin.base[0], _with_copy(*pin.base, run_dir))
+    return pin.model_copy(
+        update={"copy_at": str(root / "sources" / pin.digest) if is_local else None, "base": base}
+    )
+
+
+def is_elsewhere(source: str, pin: Pin) -> bool:
+    """Whether the run's copy must stand in, because the source is on another machine."""
+    return pin.copy_at is not None and not Location.parse(without_policy(source)).exists()
+
+
+def locate(source: str, pin: Pin) -> Location:
+    """A pinned file."""
+    if not is_elsewhere(source, pin):
+        return Location.parse(source)
+    copy = Location.parse(str(pin.copy_at))
+    return next(iter(copy.children()), copy)  # under the name that it first had
+
+
 def read_pinned(source: str, pin: Pin) -> bytes:
-    data = Location.parse(source).read()
+    data = locate(source, pin).read()
     if digest_bytes(data) != pin.digest:
         raise changed_during_run(source)
     return data
@@ -85,6 +116,8 @@ def model_folder(source: str, pin: Pin, *, weights: bool = True, trust_remote_co
         local = Path(
             snapshot_download(name, revision=pin.digest, allow_patterns=patterns, ignore_patterns=ignored)
         )
+    elif is_elsewhere(source, pin):
+        local = _local_copy(Location.parse(str(pin.copy_at)), pin, patterns)
     else:
         folder = Location.parse(pin.folder or source)
         if _pin_files("model", folder, pin, pin.base).digest != pin.digest:
@@ -105,10 +138,18 @@ def model_folder(source: str, pin: Pin, *, weights: bool = True, trust_remote_co
 def _local_copy(folder: Location, pin: Pin, patterns: list[str]) -> Path:
     if folder.is_local:
         return Path(folder.path)
-    copy = cache_folder() / "models" / pin.digest
-    for name in model_files(folder):
-        if _matches(name, patterns) and not (copy / name).exists():
-            (folder / name).download(copy / name)
+    names = [name for name in model_files(folder) if _matches(name, patterns)]
+    copy = cache_entry("models", pin.digest, sum((folder / name).size() for name in names))
+    lacking = [name for name in names if not (copy / name).exists()]
+    for name in lacking:
+        (folder / name).download(copy / name)
+    has_new_weights = any(_matches(name, _WEIGHT_FILES) for name in lacking)
+    if (
+        has_new_weights
+        and _pin_files("model", Location.parse(str(copy)), None, pin.base).digest != pin.digest
+    ):
+        shutil.rmtree(copy)
+        raise InputError(f"{folder} does not hold the model that the run started with.")
     return copy
 
 

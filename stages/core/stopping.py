@@ -17,7 +17,7 @@ _state = _State()
 
 
 def handle_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):  # the last is Slurm's warning
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, frame: request(number))
 

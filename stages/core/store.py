@@ -4,16 +4,16 @@ import contextlib
 import itertools
 import os
 import shutil
-import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
+from stages.core.cache import cache_entry, release
 from stages.core.errors import DamageError
 from stages.core.hashing import digest_bytes, digest_stream
 from stages.core.integrity import faulty_files, remember_whole, stamps_file
-from stages.core.location import Location, cache_folder, flush_folder
+from stages.core.location import Location, flush_folder
 from stages.core.manifest import FileEntry, FileSet, Manifest, digest_files, encode_record, parse_record
 
 # The parts of a train artifact that retention can remove.
@@ -68,7 +68,8 @@ class Store:
         stored = folder = self.root / made.prefix
         files = made.files_under(part and f"{part}/")
         if not stored.is_local:
-            folder = Location.parse(str(cache_folder() / "artifacts" / digest_files(made.files)))
+            size = sum(entry.size for entry in files.values())
+            folder = Location.parse(str(cache_entry("artifacts", digest_files(files), size)))
             for name in faulty_files(folder, files):
                 with contextlib.suppress(FileNotFoundError):
                     (stored / name).download(Path(folder.path, name))
@@ -96,7 +97,8 @@ class Draft:
     @cached_property
     def folder(self) -> Path:
         if not self._target.is_local:
-            return Path(tempfile.mkdtemp(prefix="baton-draft-"))
+            (folder := cache_entry("drafts", uuid.uuid4().hex)).mkdir()
+            return folder
         Path(self._target.path).mkdir(parents=True)
         return Path(self._target.path)
 
@@ -129,6 +131,7 @@ class Draft:
     def release(self) -> None:
         if not self._target.is_local and "folder" in vars(self):
             shutil.rmtree(self.folder, ignore_errors=True)
+            release(self.folder)
 
     def _seal_file(self, path: Path) -> tuple[str, FileEntry]:
         name = path.relative_to(self.folder).as_posix()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import traceback
+from dataclasses import replace
 from typing import NoReturn
 
 from stages.core import stopping
@@ -23,9 +24,11 @@ from stages.core.errors import (
 from stages.core.job import Stage, execute, log
 from stages.core.location import Location
 from stages.core.lock import locked
-from stages.core.mailbox import Failure, FailureKind, Mailbox
-from stages.core.plan import Plan
+from stages.core.mailbox import Failure, FailureKind, Mailbox, Request
+from stages.core.placement import MODEL_STAGES, place_workers, visible_gpus, worker_environment
+from stages.core.plan import Plan, Task
 from stages.core.processes import (
+    MEETING_PLACE,
     RENDEZVOUS,
     child_environment,
     disable_telemetry,
@@ -63,7 +66,7 @@ def main(name: str) -> NoReturn:
         with contextlib.suppress(OSError):
             print(failure.message, file=sys.stderr)
         with contextlib.suppress(OSError):
-            if mailbox:
+            if mailbox and not stopping.requested():  # or it has only lost a peer that stopped first
                 mailbox.fail(failure)
         code = DISK_FULL_EXIT_CODE if mailbox and is_disk_full(error) else failure.exit_code
     with contextlib.suppress(OSError):
@@ -115,7 +118,9 @@ def _is_rank() -> bool:
 
 def _start_ranks(run: Run) -> int:
     assert run.config.train is not None
-    return run_ranks([sys.executable, "-P", "-m", "stages.train", *sys.argv[1:]], run.config.train.processes)
+    command = [sys.executable, "-P", "-m", "stages.train", *sys.argv[1:]]
+    nodes = run.config.train.nodes if MEETING_PLACE in os.environ else 1
+    return run_ranks(command, run.config.train.processes, nodes)
 
 
 def _serve(name: str, run_dir: str, mailbox: Mailbox) -> int:
@@ -127,13 +132,33 @@ def _serve(name: str, run_dir: str, mailbox: Mailbox) -> int:
     stage.warm_up()
     if stage.is_leader:
         mailbox.report_ready()
-    for number in itertools.count():
-        while (task := mailbox.request(number)) is None:
-            time.sleep(run.store.root.poll_seconds)
-        execute(stage, task)
+    first = mailbox.first_unanswered()
+    stage.wait_for_ranks()
+    for number in itertools.count(first):
+        if (request := _wait_for_request(run, mailbox, number)) is None:
+            log.warning("no orchestrator for %g s, so this worker ends", run.config.launcher.orphan_seconds)
+            break
+        if isinstance(request, Task):
+            execute(stage, request)
+        else:
+            stage.rest()
+            log.info("gave its GPU memory back")
+            stage.wait_for_ranks()
         if stage.is_leader:
             mailbox.reply(number)
     return 0
+
+
+def _wait_for_request(run: Run, mailbox: Mailbox, number: int) -> Request | None:
+    """None once a Slurm job has waited long enough for an orchestrator to adopt it."""
+    attendance, since = mailbox.attendance(), time.monotonic()
+    while (request := mailbox.request(number)) is None:
+        time.sleep(run.store.root.poll_seconds)
+        if time.monotonic() - since > run.config.launcher.orphan_seconds:
+            last, attendance, since = attendance, mailbox.attendance(), time.monotonic()
+            if last is not None and attendance in (last, None):
+                return None
+    return request
 
 
 def _by_hand(name: str, arguments: argparse.Namespace) -> int:
@@ -148,7 +173,10 @@ def _by_hand(name: str, arguments: argparse.Namespace) -> int:
 
 
 def _make(name: str, plan: Plan, selection: Selection, force: bool, config_arguments: list[str]) -> int:
-    run, goal, stage = plan.run, selection.goal(force), None
+    run, goal, stage, environment = plan.run, selection.goal(force), None, child_environment()
+    if name in MODEL_STAGES and not _is_rank():
+        place = replace(place_workers(run.config, visible_gpus())[name][0], takes_turns=False)
+        os.environ |= worker_environment(run.config, name, place)
     if not find_work(plan, goal).todo:
         log.info("%s: already done; --force makes it again", name)
     while todo := find_work(plan, goal).todo:
@@ -159,7 +187,7 @@ def _make(name: str, plan: Plan, selection: Selection, force: bool, config_argum
             log.info("%s is %s, and is made again first", step.title, todo[step.name])
         if step not in selection.steps:
             command = stage_command(run.config, step.stage, [*config_arguments, *stage_flags(step)])
-            if code := subprocess.run(command, env=child_environment(), check=False).returncode:
+            if code := subprocess.run(command, env=environment, check=False).returncode:
                 return code if code > 0 else 128 - code
         elif _needs_ranks(name, run):
             return _start_ranks(run)

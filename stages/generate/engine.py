@@ -39,6 +39,12 @@ class Engine(Protocol):
     def swap(self, folder: Path) -> None:
         """Serve other weights of the same model, or an adapter on top of those that it started with."""
 
+    def sleep(self) -> None:
+        """Give GPU memory back."""
+
+    def wake(self) -> None:
+        """Serve what it served before it slept."""
+
     def probe(self, token_ids: list[int]) -> list[float]:
         """The log-prob of each token but the first, at temperature 1."""
 

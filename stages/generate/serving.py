@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stages.core.errors import StageError, missing_extra
+from stages.core.errors import InputError, StageError, missing_extra
 from stages.core.job import Job, log
 from stages.core.run import Run
 from stages.generate.engine import Engine
@@ -47,7 +47,13 @@ class PolicyServer:
         if self.name == "vllm":
             folder = run.model_folder(config.model, weights=False)
             share, rank = settings.gpu_memory_utilization, self.lora.rank if self.lora else None
-            self.engine = VllmEngine(folder, dtype, share, config.trust_remote_code, rank)
+            self.engine = VllmEngine(
+                folder, dtype, share, config.trust_remote_code, rank, settings.tensor_parallel
+            )
+        elif settings.tensor_parallel > 1:
+            raise InputError(
+                f"generate.tensor_parallel: needs vLLM, but the engine is {self.name} ({self.why})."
+            )
         else:
             self.engine = TransformersEngine(
                 tokenizer, dtype, settings.batch_size, config.trust_remote_code, bits
@@ -60,6 +66,7 @@ class PolicyServer:
 
         A train manifest records the new policy's log-probs for a few tokens; the engine must repeat them.
         """
+        self.engine.wake()
         trained = job.inputs.get("policy")
         digest = self.run.policy_digest(trained)
         can_stay = self._serving is not None and max_length <= self._max_length

@@ -58,7 +58,7 @@ class GenerateStage(Stage):
         shards = ShardWriter(
             job, ROLLOUTS, len(starts), tokenizer=self.vocabulary, logprobs="processed", sampler=sampler
         )
-        for shard, start in enumerate(starts):
+        for shard, start in shards.own(starts):
             if earlier := shards.reuse(shard):
                 rows, reasons = earlier
                 job.advance(len(rows) + len(reasons))
@@ -83,6 +83,10 @@ class GenerateStage(Stage):
             "unfinished_share": unfinished / max(1, kept),
             "duplicate_share": (kept - distinct) / max(1, kept),
         }
+
+    def rest(self) -> None:
+        if isinstance(self.server, PolicyServer):
+            self.server.engine.sleep()
 
     def _shard(
         self, job: Job, prompts: list[Row], settings: GenerateConfig, sample: Sampler

@@ -13,6 +13,7 @@ from stages.core.errors import InputError, StageError
 from stages.generate.engine import Progress, Request, Sample, Sampling
 from stages.models.loading import load_causal_lm, local_device, on_device
 from stages.models.lora import attach_adapter
+from stages.models.parking import Parking, tensors_of
 from stages.models.text import ends_in_stop_string
 
 
@@ -30,6 +31,7 @@ class TransformersEngine:
         self.device = local_device()
         self.model: Any = None
         self._adapted: Any = None
+        self._parking = Parking()
 
     def start(self, folder: Path, max_length: int) -> None:
         self._load(folder)
@@ -41,6 +43,12 @@ class TransformersEngine:
         if self._adapted is not None:
             self._adapted.unload()
         self._adapted = attach_adapter(self.model, folder)
+
+    def sleep(self) -> None:
+        self._parking.park(tensors_of(self.model) if self.model else ())
+
+    def wake(self) -> None:
+        self._parking.fetch()
 
     def _load(self, folder: Path) -> None:
         self.model = self._adapted = None  # free the old weights first

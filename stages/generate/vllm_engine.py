@@ -10,6 +10,7 @@ import torch
 
 from stages.core.adapters import is_adapter
 from stages.core.errors import StageError
+from stages.core.placement import TAKES_TURNS
 from stages.generate.engine import Progress, Request, Sample, Sampling
 from stages.models.loading import dtype_name
 
@@ -32,6 +33,7 @@ class VllmEngine:
         memory_share: float,
         trust_remote_code: bool,
         lora_rank: int | None = None,
+        tensor_parallel: int = 1,
     ) -> None:
         self.on_cpu = not torch.cuda.is_available()
         for name, value in (_ENVIRONMENT | _CPU_ENVIRONMENT if self.on_cpu else _ENVIRONMENT).items():
@@ -43,13 +45,15 @@ class VllmEngine:
             "load_format": "safetensors",
             "generation_config": "vllm",  # never fill in options from the checkpoint
             "logprobs_mode": "processed_logprobs",
-            "distributed_executor_backend": "uni",
+            "tensor_parallel_size": tensor_parallel,
+            "distributed_executor_backend": "uni" if tensor_parallel == 1 else "mp",
             "disable_log_stats": True,
         }
         if self.on_cpu:  # there, a seeded request whose prefill is chunked crashes
             self.arguments |= {"enforce_eager": True, "enable_chunked_prefill": False}
         else:
             self.arguments["gpu_memory_utilization"] = memory_share
+            self.arguments["enable_sleep_mode"] = TAKES_TURNS in os.environ
         if lora_rank:
             self.arguments |= {
                 "enable_lora": True,
@@ -58,6 +62,7 @@ class VllmEngine:
         self.llm: Any = None
         self._adapter: Any = None
         self._sent = 0
+        self._is_asleep = False
 
     def start(self, folder: Path, max_length: int) -> None:
         from vllm import LLM
@@ -71,6 +76,16 @@ class VllmEngine:
             self.llm = self._adapter = None
             gc.collect()
             torch.cuda.empty_cache()
+
+    def sleep(self) -> None:
+        if self.llm is not None and not self._is_asleep:
+            self.llm.sleep(level=1)  # level 2 would drop the weights, which an adapter's base must keep
+            self._is_asleep = True
+
+    def wake(self) -> None:
+        if self._is_asleep:
+            self.llm.wake_up()
+            self._is_asleep = False
 
     def swap(self, folder: Path) -> None:
         if is_adapter(folder):

@@ -3,16 +3,20 @@
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from stages.core.errors import InputError
 from stages.core.location import Location
 from stages.core.mailbox import MAIL_FOLDER
 from stages.core.plan import Plan
 from stages.core.saves import SAVES
 from stages.core.store import Store, key_folder
+from stages.loop.launcher import live_jobs
 from stages.loop.retention import prune_part, surplus
+from stages.loop.slurm_queue import Queue
+from stages.loop.worker import Worker
 
 _STALE, _REPLACED, _UNFINISHED, _PRUNED = (
     "made with other settings or inputs",
@@ -29,13 +33,17 @@ class Garbage:
     remove: Callable[[], None]
 
 
-def remove_leftovers(plan: Plan) -> None:
+def remove_leftovers(plan: Plan, adopted: Sequence[Worker]) -> None:
     """What killed commands left, so that no number of kills fills the disk. Saves to resume from stay."""
     store = plan.run.store
-    with contextlib.suppress(OSError):
-        (store.root / MAIL_FOLDER).remove()
+    for mailbox in (store.root / MAIL_FOLDER).children():
+        with contextlib.suppress(OSError):
+            if mailbox.name not in (worker.name for worker in adopted):
+                mailbox.remove()
+    running = {worker.task.key for worker in adopted if worker.task}
     for task in plan.tasks.values():
-        remove_drafts(store, task.step.shelf, task.key)
+        if task.key not in running:
+            remove_drafts(store, task.step.shelf, task.key)
 
 
 def remove_drafts(store: Store, shelf: str, key: str) -> None:
@@ -46,6 +54,10 @@ def remove_drafts(store: Store, shelf: str, key: str) -> None:
 
 
 def collect_garbage(plan: Plan, say: Callable[[str], None], *, dry_run: bool) -> None:
+    if live_jobs(plan.run, Queue()):
+        raise InputError(
+            f"Slurm jobs are still working on {plan.run.store.root}. Resume the run, or cancel them."
+        )
     freed: Counter[str] = Counter()
     for garbage in list(_find_garbage(plan)):
         size = _own_bytes(garbage.place)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from stages.core.errors import InputError, StageError
 from stages.core.mailbox import Failure
-from stages.loop.local import LocalWorker
+from stages.loop.worker import Worker
 
 _MOST_HALVINGS = 4
 
@@ -15,15 +15,17 @@ class Retries:
         self.halvings = 0  # of the trainer's token budget
         self._failures: Counter[str] = Counter()
 
-    def succeeded(self, worker: LocalWorker) -> None:
+    def succeeded(self, worker: Worker) -> None:
         del self._failures[worker.stage]
 
-    def allow(self, worker: LocalWorker, failure: Failure, damaged: list[str]) -> str:
+    def allow(self, worker: Worker, failure: Failure, damaged: list[str]) -> str:
         """Return a line about the next try, or raise the failure. `damaged` names the task's bad inputs."""
         if failure.exit_code == InputError.exit_code:
             raise InputError(failure.message)
         first, *rest = failure.message.splitlines()
         headline = f"{first} {rest[-1]}" if first.endswith(":") and rest else first
+        if failure.kind == "preempted":  # no fault of the worker's
+            return f"warning: {headline}\nStarting it again."
         if failure.kind == "memory" and worker.stage == "train" and self.halvings < _MOST_HALVINGS:
             self.halvings += 1
             return "warning: the train worker ran out of memory, and starts again with half the token budget"

@@ -2,19 +2,23 @@
 
 import contextlib
 import time
+from functools import partial
 from typing import Protocol
 
 from stages.core.activity import Activity, read_activity, record_failure
 from stages.core.errors import BatonError
 from stages.core.mailbox import Failure
 from stages.core.manifest import Manifest
+from stages.core.placement import uses_gpu
 from stages.core.plan import Plan, Task
 from stages.core.step import Step
 from stages.core.work import Goal, Work, find_work, lost_input, parts_read
+from stages.loop.crew import Crew
 from stages.loop.garbage import remove_drafts, remove_leftovers
-from stages.loop.local import LocalWorker
+from stages.loop.launcher import Launcher
 from stages.loop.retention import Pruner
 from stages.loop.retries import Retries
+from stages.loop.worker import Worker
 
 _DISPLAY_SECONDS = 0.25
 
@@ -37,19 +41,26 @@ class Scheduler:
         self.plan, self.goal, self.observer = plan, goal, observer
         self.pruner = Pruner(plan, observer.say) if prunes else None
         self.retries = Retries(plan.run.config.launcher.retries)
-        self.workers: dict[str, LocalWorker] = {}
+        self.launcher = Launcher(plan.run, observer.say)
+        self.crews: dict[str, Crew] = {}
         self._made: set[str] = set()  # prefixes
         self._warming_up = True
 
+    @property
+    def workers(self) -> list[Worker]:
+        return [worker for crew in self.crews.values() for worker in crew]
+
     def run(self) -> int:
         """Return how many steps were made."""
-        self.plan.reload()  # another command may have held the lock since the plan was drawn up
-        self.plan.audit()
-        remove_leftovers(self.plan)
         shown = 0.0
         try:
+            for worker in self.launcher.adopt():
+                self._crew(worker.stage).workers[worker.index] = worker
+            self.plan.reload()  # another command may have held the lock since the plan was drawn up
+            self.plan.audit()
+            remove_leftovers(self.plan, self.workers)
             self._assign()
-            while self.workers:
+            while self.crews:
                 time.sleep(self.plan.run.store.root.poll_seconds)
                 if self._collect() or (self._warming_up and self._are_warm()):
                     self._assign()
@@ -60,52 +71,80 @@ class Scheduler:
         finally:
             self._stop_workers()
 
+    def _crew(self, stage: str) -> Crew:
+        return self.crews.setdefault(stage, Crew(self.launcher, stage))
+
     def _assign(self) -> None:
         self.plan.audit_found(self._made)
         if self.pruner:
-            self.pruner.prune([worker.task for worker in self.workers.values() if worker.task])
+            self.pruner.prune([worker.task for worker in self.workers if worker.task])
         work = find_work(self.plan, self.goal)
         self.observer.restoring(self.plan, work)
         todo = [self.plan.steps[name] for name in work.todo]
         stages = dict.fromkeys(step.stage for step in todo)
         for stage in [
-            stage for stage, worker in self.workers.items() if stage not in stages and not worker.task
+            stage for stage, crew in self.crews.items() if stage not in stages and not crew.is_busy
         ]:
-            self.workers.pop(stage).stop()
+            for worker in self.crews[stage]:
+                worker.stop()
+            del self.crews[stage]
         # All at once, so that they load side by side and a bad scorer fails before any sampling.
         for stage in stages:
-            if stage not in self.workers:
-                self.workers[stage] = LocalWorker(self.plan.run, stage)
+            self._crew(stage).fill()
 
         # vLLM sizes its cache by what is free as it starts, so nothing else may be loading then.
         self._warming_up = self._warming_up and not self._are_warm()
         if self._warming_up:
             todo = [step for step in todo if step.kind == "prepare"]
-
-        # A synchronous run takes turns, since its stages share the machine.
-        overlaps = self.plan.run.config.staleness > 0
-        for step in sorted(todo, key=_policy_first) if overlaps else todo:
-            if not overlaps and self._is_busy():
-                break
-            if work.is_ready(self.plan, step.name) and self.workers[step.stage].task is None:
-                task = self.plan.next_attempt(step.name, forced=step.name in self.goal.forced)
-                self.workers[step.stage].send(task.model_copy(update={"halvings": self.retries.halvings}))
+        self._hand_out([step for step in todo if work.is_ready(self.plan, step.name)])
         if todo and not self._is_busy():
             raise lost_input(todo[0])
 
+    def _hand_out(self, ready: list[Step]) -> None:
+        # A synchronous run takes turns, since its stages share the machine.
+        config, awaited = self.plan.run.config, set[str]()
+        overlaps = config.staleness > 0
+        for step in sorted(ready, key=_policy_first) if overlaps else ready:
+            if not overlaps and self._is_busy():
+                break
+            crew = self.crews[step.stage]
+            gpus = crew.shared_gpus if uses_gpu(config, step) else set()
+            if crew.is_busy or gpus & awaited:
+                continue
+            if gpus and not self._make_room(crew):
+                awaited |= gpus  # or later steps could take them back for ever
+                continue
+            task = self.plan.next_attempt(step.name, forced=step.name in self.goal.forced)
+            crew.send(task.model_copy(update={"halvings": self.retries.halvings}))
+            crew.holds_gpu |= bool(gpus)
+
+    def _make_room(self, crew: Crew) -> bool:
+        """Whether every stage that shares its GPUs has left them. Those that are idle are asked to."""
+        rivals = [
+            other
+            for other in self.crews.values()
+            if other is not crew and other.shared_gpus & crew.shared_gpus
+        ]
+        for rival in rivals:
+            if rival.holds_gpu and not rival.is_busy:
+                rival.rest()
+        return not any(rival.holds_gpu or rival.is_leaving for rival in rivals)
+
     def _are_warm(self) -> bool:
-        return all(worker.is_ready() for worker in self.workers.values())
+        return all(worker.is_ready() for worker in self.workers)
 
     def _is_busy(self) -> bool:
-        return any(worker.task for worker in self.workers.values())
+        return any(crew.is_busy for crew in self.crews.values())
 
     def _collect(self) -> bool:
         """Whether anything has changed."""
         has_changed = False
-        for worker in list(self.workers.values()):
-            if task := worker.collect():
-                self.retries.succeeded(worker)
-                self._take_result(task)
+        for worker in self.workers:
+            if answered := worker.collect():
+                if isinstance(answered, Task) and not answered.share:
+                    self.retries.succeeded(worker)
+                    self._take_result(answered)
+                self.crews[worker.stage].share_done()
             elif failure := worker.failure():
                 self._recover(worker, failure)
             else:
@@ -127,8 +166,8 @@ class Scheduler:
         self.observer.finished(task.step, attempts[-1])
         return True
 
-    def _recover(self, worker: LocalWorker, failure: Failure) -> None:
-        self.workers.pop(worker.stage).stop(at_once=True)
+    def _recover(self, worker: Worker, failure: Failure) -> None:
+        self.crews[worker.stage].lose(worker)
         task, damaged = worker.task, []
         if task and self._take_result(task):  # it died between its commit and its reply
             self.retries.succeeded(worker)
@@ -136,7 +175,7 @@ class Scheduler:
             for name in {need.step for need in task.step.needs.values()} & self.plan.done.keys():
                 self.plan.audit("all" if failure.kind == "damage" else "changed", only=name)
                 damaged += [name] if self.plan.damaged(name) or _lost_part(self.plan, task, name) else []
-        if task:
+        if task and not self.crews[worker.stage].is_busy:
             remove_drafts(self.plan.run.store, task.step.shelf, task.key)
         try:
             self.observer.say(self.retries.allow(worker, failure, damaged))
@@ -146,18 +185,28 @@ class Scheduler:
             raise
 
     def _stop_workers(self) -> None:
-        for worker in self.workers.values():
-            worker.ask_to_stop()
-        if any(worker.is_training for worker in self.workers.values()):
-            with contextlib.suppress(OSError):  # the terminal may be gone
-                self.observer.say("Stopping once the trainer has saved. Another Ctrl-C stops at once.")
-        for worker in sorted(self.workers.values(), key=lambda worker: worker.is_training):
-            worker.stop()
+        """Each is ended even if a second signal cuts the waiting short, or its Slurm job would live on."""
+        with contextlib.ExitStack() as stops:
+            for worker in sorted(self.workers, key=lambda worker: not worker.is_training):
+                stops.push(partial(_stop, worker))
+            for worker in self.workers:
+                worker.ask_to_stop()
+            if any(worker.is_training for worker in self.workers):
+                with contextlib.suppress(OSError):  # the terminal may be gone
+                    self.observer.say("Stopping once the trainer has saved. Another Ctrl-C stops at once.")
 
     def _show(self) -> None:
-        for worker in self.workers.values():
-            if worker.task:
-                self.observer.running(worker.task.step, read_activity(self.plan.run.store, worker.task))
+        for crew in self.crews.values():
+            if tasks := [worker.task for worker in crew if worker.task]:
+                found = [one for task in tasks if (one := read_activity(self.plan.run.store, task))]
+                done = sum(activity.done for activity in found)
+                self.observer.running(
+                    tasks[0].step, found[0].model_copy(update={"done": done}) if found else None
+                )
+
+
+def _stop(worker: Worker, interruption: type[BaseException] | None, *details: object) -> None:
+    worker.stop(at_once=interruption is not None)
 
 
 def _lost_part(plan: Plan, task: Task, name: str) -> bool:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Hashable, Sequence
 
-from stages.core.config.pipeline import LauncherConfig
+from stages.core.config.running import LauncherConfig
 
 
 class Watchdog:

@@ -13,6 +13,7 @@ from stages.models.fast_path import choose_fast_path
 from stages.models.loading import local_device, resolve_dtype
 from stages.models.network import by_response
 from stages.models.packing import DEFAULT_BUDGET, Group, split_group
+from stages.models.parking import Parking, tensors_of
 from stages.models.prm import load_prm
 from stages.models.prm_format import FORMAT_FILE, PRESETS, PrmFormat, Reading, StepEncoder
 from stages.models.reward import longest_input
@@ -45,8 +46,13 @@ class PrmScorer(Scorer):
         self.forward = by_response(self.model.to(device).eval())
         choose_fast_path(self.model, self.forward, packing=True, flex=False)
         self.max_tokens = longest_input(self.model.lm, self.encoder.tokenizer)
+        self.parking = Parking()
+
+    def rest(self) -> None:
+        self.parking.park(tensors_of(self.model))
 
     def score(self, responses: Sequence[Response], progress: Progress) -> list[Outcome]:
+        self.parking.fetch()
         outcomes: dict[int, Outcome] = {}
         by_question: dict[tuple[int, ...], dict[int, list[Reading]]] = {}
         spans = [split_steps(response.completion, self.separator) for response in responses]

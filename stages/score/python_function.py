@@ -14,6 +14,7 @@ from stages.core.errors import InputError
 from stages.core.job import log
 from stages.core.python_source import digest_sources
 from stages.core.run import Run
+from stages.core.source_copies import scorer_here
 from stages.core.sources import changed_during_run
 from stages.score.scorer import Failed, Outcome, Progress, Response, Scorer
 from stages.score.user_code import load_function
@@ -21,7 +22,8 @@ from stages.score.user_code import load_function
 
 class PythonScorer(Scorer):
     def __init__(self, run: Run, config: PythonScorerConfig) -> None:
-        if digest_sources(config) != run.pins[config.file].digest:
+        pin = run.pins[config.file]
+        if digest_sources(config := scorer_here(config, pin)) != pin.digest:
             raise changed_during_run(config.file)
         self.config = config
         self.function = load_function(config)

@@ -11,6 +11,7 @@ from stages.core.config.score import RewardModelConfig
 from stages.core.errors import InputError
 from stages.core.run import Run
 from stages.models.loading import load_classifier, local_device, on_device, resolve_dtype
+from stages.models.parking import Parking, tensors_of
 from stages.models.reward import classify, encode_for_reward, longest_input
 from stages.models.tokenizer import load_tokenizer, uses_template
 from stages.score.scorer import Failed, Outcome, Progress, Response, Scorer
@@ -25,8 +26,13 @@ class RewardModelScorer(Scorer):
         self.tokenizer = load_tokenizer(run, config.model, config.chat_template)
         self.label = self._label_index()
         self.max_tokens = longest_input(self.model, self.tokenizer)
+        self.parking = Parking()
+
+    def rest(self) -> None:
+        self.parking.park(tensors_of(self.model))
 
     def score(self, responses: Sequence[Response], progress: Progress) -> list[Outcome]:
+        self.parking.fetch()
         encoded = [self._checked(response) for response in responses]
         outcomes: dict[int, Outcome] = {at: ids for at, ids in enumerate(encoded) if isinstance(ids, Failed)}
         progress(len(outcomes))

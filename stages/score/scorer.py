@@ -41,6 +41,9 @@ class Scorer:
         """Look over every prompt's columns before the first is scored, and return any warning."""
         return None
 
+    def rest(self) -> None:
+        """Give GPU memory back, until the next call of `score`."""
+
     def score(self, responses: Sequence[Response], progress: Progress) -> list[Outcome]:
         """One outcome per response, in order."""
         raise NotImplementedError

@@ -53,6 +53,10 @@ class ScoreStage(Stage):
         else:
             self._combine(job)
 
+    def rest(self) -> None:
+        for scorer in self._scorers.values():
+            scorer.rest()
+
     def _implicit(self) -> "ImplicitScorer":
         from stages.score.implicit import ImplicitScorer
 
@@ -81,7 +85,7 @@ class ScoreStage(Stage):
         sampled = job.inputs["rollouts"]
         table = DETAILED_VALUES if config.kind in DETAILS else VALUES
         shards = ShardWriter(job, table, len(ROLLOUTS.file_names(sampled)))
-        for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, sampled)):
+        for shard, rollouts in shards.own(ROLLOUTS.shards(self.run.store, sampled)):
             own = [rollout for rollout in rollouts if rollout["prompt_id"] in routed]
             # A failure does not count where a rule overrides the score.
             counted = {row["sample_id"] for row in own if not overriding_rule(row, self._rules(job))}

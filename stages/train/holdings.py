@@ -5,6 +5,8 @@ import gc
 from collections.abc import Iterator
 from functools import partial
 
+import torch
+
 from stages.core.config.train import PpoConfig, TrainConfig
 from stages.core.manifest import Manifest
 from stages.core.run import Run
@@ -23,7 +25,7 @@ class Holdings:
         self.run, self.config, self.ranks = run, config, ranks
         self._trainer: Trainer | None = None
         self._continues: str | None = None  # the prefix of the train artifact that the trainer is at
-        self._has_state = False
+        self._has_state = self._is_parked = False
         self._initial: Runner | None = None
         self.budget = token_budget(config, ranks.device)
 
@@ -34,11 +36,7 @@ class Holdings:
         """
         wanted = trained.prefix if trained else ""
         if self._trainer is None or self._continues != wanted:
-            if self._trainer is not None:
-                self._trainer.backend.close()
-                self._trainer = None
-                gc.collect()
-            self._continues = None
+            self._drop_trainer()
             folder = self.run.policy_folder(None if self.config.lora else trained)
             self._trainer = Trainer(folder, self.run, self.ranks, self.budget)
             self._has_state = trained is None
@@ -71,6 +69,26 @@ class Holdings:
             yield self._initial
             if self.ranks.device.type == "cuda" and self.config.deepspeed_stage != 3:
                 self._initial = None  # loading it again is cheaper than its memory
+
+    def rest(self) -> None:
+        """Leave the GPU to another stage. A trainer that cannot move is loaded again from its checkpoint."""
+        if self._trainer is not None and not self._is_parked:
+            self._is_parked = self._trainer.backend.park()
+            if not self._is_parked:
+                self._drop_trainer()
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        if self._trainer is not None and self._is_parked:
+            self._trainer.backend.fetch()
+        self._is_parked = False
+
+    def _drop_trainer(self) -> None:
+        self._continues = None
+        if self._trainer is not None:
+            self._trainer.backend.close()
+            self._trainer = None
+            gc.collect()
 
     def _load_state(self, trainer: Trainer, trained: Manifest) -> None:
         if not self.config.lora and trained.summary["dtype"] == "float32" != trainer.runner.model.precision:

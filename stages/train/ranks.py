@@ -21,10 +21,9 @@ class Ranks:
         self.count = int(os.environ["WORLD_SIZE"]) if launched else 1
         self.device = local_device()
         if self.device.type == "cuda":
-            if self.count > torch.cuda.device_count():
-                raise InputError(
-                    f"train.processes: {self.count}, but {torch.cuda.device_count()} GPUs are visible."
-                )
+            here, gpus = int(os.environ["LOCAL_SIZE"]) if launched else 1, torch.cuda.device_count()
+            if here > gpus:
+                raise InputError(f"train.processes: {here} on this machine, but {gpus} GPUs are visible.")
             torch.cuda.set_device(self.device)
         if launched and not dist.is_initialized():
             dist.init_process_group(

@@ -51,11 +51,15 @@ class TrainStage(Stage):
     def wait_for_ranks(self) -> None:
         self.ranks.gather(None)
 
+    def rest(self) -> None:
+        self.holdings.rest()
+
     def perform(self, job: Job) -> None:
         kinds = {"reference": self._store_reference, "train": self._train, "validate": self._validate}
         budget = self.holdings.budget
         budget.halvings = max(budget.halvings, job.task.halvings)
         try:
+            self.holdings.wake()
             kinds[job.step.kind](job)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

@@ -9,39 +9,49 @@ from types import SimpleNamespace
 import orchestrate
 from stages.core import worker
 from stages.core.job import execute
+from stages.core.mailbox import REST
 from stages.core.plan import Plan
 from stages.core.run import Run
-from stages.loop import scheduler
+from stages.loop import launcher, scheduler
 
 
 class Worker:
     is_training, log_file = False, "nowhere"
 
-    def __init__(self, made, run, stage):
-        self.made, self.run, self.stage = made, run, stage
-        self.task = self._loaded = self._failure = None
+    def __init__(self, made, run, stage, index, place):
+        self.made, self.run, self.stage, self.index, self.place = made, run, stage, index, place
+        self.request = self._loaded = self._failure = None
+
+    @property
+    def task(self):
+        return None if self.request == REST else self.request
 
     def is_ready(self):
         return True
 
-    def send(self, task):
-        self.task = task
+    def send(self, request):
+        self.request = request
+
+    def rest(self):
+        if self._loaded:
+            self._loaded.rest()
 
     def perform(self, task):
         self._loaded = self._loaded or worker.create_stage(self.stage, self.run)
         execute(self._loaded, task)
 
     def collect(self):
-        if self.task is None:
-            return None
         try:
-            self.perform(self.task)
+            if self.task:
+                self.perform(self.task)
+                self.made += [] if self.task.share else [self.task.step.name]
+            elif self.request:
+                self.rest()
         except Exception as error:
             self._failure = worker._describe(error)
             return None
-        finished, self.task = self.task, None
-        self.made.append(finished.step.name)
-        return finished
+        answered, self.request = self.request, None
+        return answered
 
     def failure(self):
         return self._failure
@@ -54,7 +64,7 @@ class Worker:
 
 
 def use_workers(monkeypatch, factory):
-    monkeypatch.setattr(scheduler, "LocalWorker", factory)
+    monkeypatch.setattr(launcher, "LocalWorker", factory)
     monkeypatch.setattr(scheduler, "time", SimpleNamespace(sleep=lambda seconds: None, monotonic=lambda: 0))
 
 

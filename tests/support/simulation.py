@@ -58,8 +58,8 @@ class Interrupted(BaseException):
 class Worker(in_process.Worker):
     """Finishes its task when `draw` says so, which shuffles the order of overlapping stages."""
 
-    def __init__(self, made, content, draw, limit, run, stage):
-        super().__init__(made, run, stage)
+    def __init__(self, made, content, draw, limit, *where):
+        super().__init__(made, *where)
         self.content, self.draw, self.limit = content, draw, limit
 
     def perform(self, task):

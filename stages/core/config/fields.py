@@ -89,6 +89,30 @@ def _check_variable(value: str) -> str:
     return value
 
 
+def _check_environment(values: dict[str, str | int]) -> dict[str, str | int]:
+    for name, value in values.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name) or "\0" in str(value):
+            raise ValueError(f"{name!r} is not a name and value that an environment can hold")
+        if re.search(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)($|_)", name.upper()):
+            raise ValueError(f"{name} looks like a secret, which the run would record; export it instead")
+        if name == "CUDA_VISIBLE_DEVICES":
+            raise ValueError("CUDA_VISIBLE_DEVICES is set from the stage's `devices`")
+    return values
+
+
+def _check_devices(value: Any) -> Any:
+    if value in ("auto", "cpu"):
+        return value
+    numbers = listed(value)
+    if (
+        numbers
+        and all(type(one) is int and one >= 0 for one in numbers)
+        and len(set(numbers)) == len(numbers)
+    ):
+        return numbers
+    raise ValueError(f"must be auto, cpu, or different GPU numbers as in [0, 1], not {value!r}")
+
+
 Text = Annotated[str, Field(min_length=1)]
 PathOrUrl = Annotated[str, AfterValidator(_resolve_path)]
 ModelName = Annotated[str, AfterValidator(_resolve_model)]
@@ -130,6 +154,32 @@ class Endpoint(Section):
 
 
 class StageSection(Section):
-    UNKEYED = frozenset({"python"})
+    UNKEYED = frozenset({"python", "threads", "env"})
 
     python: Annotated[str, AfterValidator(_resolve_interpreter)] | None = None
+    threads: PositiveInt | None = None
+    env: Annotated[dict[str, str | int], AfterValidator(_check_environment)] = {}
+
+
+class SlurmConfig(Section):
+    """What a job asks for. A stage's own settings go before the launcher's."""
+
+    partition: Text | None = None
+    account: Text | None = None
+    minutes: Annotated[int, Field(ge=2)] | None = None
+    cpus: PositiveInt | None = None
+    memory_gb: PositiveFloat | None = None
+    gpu_type: Text | None = None
+    options: dict[str, str | int | bool] = {}
+    setup: Annotated[list[Text], BeforeValidator(listed)] = []
+
+
+class ModelStageSection(StageSection):
+    """A stage that can use GPUs."""
+
+    UNKEYED = StageSection.UNKEYED | {"devices", "slurm"}
+
+    devices: Annotated[Literal["auto", "cpu"] | list[NonNegativeInt], BeforeValidator(_check_devices)] = (
+        "auto"
+    )
+    slurm: SlurmConfig = SlurmConfig()

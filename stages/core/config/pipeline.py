@@ -17,6 +17,7 @@ from stages.core.config.fields import (
     Dtype,
     Endpoint,
     ModelName,
+    ModelStageSection,
     PathOrUrl,
     Section,
     Share,
@@ -24,6 +25,7 @@ from stages.core.config.fields import (
     Text,
     listed,
 )
+from stages.core.config.running import LauncherConfig, RetentionConfig
 from stages.core.config.score import ImplicitScorerConfig, ScoreConfig
 from stages.core.config.train import AlgorithmConfig, DpoConfig, Material, PolicyGradientConfig, PpoConfig
 
@@ -53,8 +55,13 @@ class ServerConfig(Endpoint):
     vllm_options: bool = True
 
 
-class GenerateConfig(StageSection):
-    UNKEYED = StageSection.UNKEYED | {"batch_size", "gpu_memory_utilization"}
+class GenerateConfig(ModelStageSection):
+    UNKEYED = ModelStageSection.UNKEYED | {
+        "batch_size",
+        "gpu_memory_utilization",
+        "workers",
+        "tensor_parallel",
+    }
 
     engine: Literal["auto", "vllm", "transformers", "server"] = "auto"
     server: ServerConfig | None = None
@@ -70,7 +77,9 @@ class GenerateConfig(StageSection):
     dtype: Dtype = "auto"
     shard_size: PositiveInt = 256
     batch_size: PositiveInt = 64
-    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.3
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.8
+    workers: PositiveInt = 1
+    tensor_parallel: PositiveInt = 1
 
 
 class StepLabelsConfig(Section):
@@ -104,21 +113,6 @@ class ChecksConfig(Section):
     UNKEYED = frozenset({"max_logprob_gap"})
 
     max_logprob_gap: PositiveFloat | None = None
-
-
-class LauncherConfig(Section):
-    kind: Literal["local"] = "local"
-    retries: NonNegativeInt = 2
-    heartbeat_seconds: Annotated[float, Field(ge=3)] = 120.0
-    stall_seconds: PositiveFloat | None = 3600.0
-    stop_seconds: NonNegativeFloat = 300.0
-
-
-class RetentionConfig(Section):
-    last: PositiveInt | None = 8
-    states: PositiveInt | None = 4
-    every: PositiveInt | None = None
-    best: NonNegativeInt = 1
 
 
 class Config(Section):
@@ -291,6 +285,8 @@ class Config(Section):
                 raise ValueError(f"{key}.temperature: must be 0 (greedy) or at least 0.01")
         if (generate.engine == "server") != (generate.server is not None):
             raise ValueError("generate.server: goes with generate.engine=server, and each needs the other")
+        if generate.tensor_parallel > 1 and generate.engine not in ("auto", "vllm"):
+            raise ValueError("generate.tensor_parallel: needs generate.engine=vllm; see generate.workers")
         if generate.server:
             self._check_server(generate, generate.server)
         compares = self.build is not None and self.material in ("pairs", "advantages")

@@ -11,12 +11,12 @@ from stages.core.config.fields import (
     Endpoint,
     Function,
     ModelName,
+    ModelStageSection,
     PathOrUrl,
     ResponseRule,
     ScorerName,
     Section,
     Share,
-    StageSection,
     Text,
     listed,
 )
@@ -137,9 +137,11 @@ ScorerConfig = (
     | JudgeConfig
 )
 
+MODEL_SCORERS = ("reward_model", "prm", "implicit")
 
-class ScoreConfig(StageSection):
-    UNKEYED = StageSection.UNKEYED | {"max_failed_share"}
+
+class ScoreConfig(ModelStageSection):
+    UNKEYED = ModelStageSection.UNKEYED | {"max_failed_share", "workers"}
 
     scorers: Annotated[list[Annotated[ScorerConfig, Field(discriminator="kind")]], Field(min_length=1)]
     unfinished: ResponseRule = "keep"
@@ -147,6 +149,7 @@ class ScoreConfig(StageSection):
     min_tokens: NonNegativeInt = 0
     too_short: ResponseRule = "drop"
     max_failed_share: Share = 0.5
+    workers: PositiveInt = 1
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -1,6 +1,6 @@
 """The `train` section: what all algorithms share, then one class each."""
 
-from typing import Annotated, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -12,7 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from stages.core.config.fields import Bits, Dtype, ModelName, Section, Share, StageSection, Text, listed
+from stages.core.config.deepspeed import read_deepspeed
+from stages.core.config.fields import Bits, Dtype, ModelName, ModelStageSection, Section, Share, Text, listed
 
 # What `build` makes of the scores for an algorithm to learn from.
 Material = Literal["pairs", "winners", "advantages", "samples", "steps"]
@@ -26,8 +27,11 @@ class LoraConfig(Section):
     load_in_bits: Bits | None = None
 
 
-class TrainConfig(StageSection):
-    UNKEYED = StageSection.UNKEYED | {
+class TrainConfig(ModelStageSection):
+    UNKEYED = ModelStageSection.UNKEYED | {
+        "nodes",
+        "offload",
+        "deepspeed",
         "empty_iteration",
         "processes",
         "zero_stage",
@@ -60,6 +64,9 @@ class TrainConfig(StageSection):
     dtype: Dtype = "auto"
     processes: PositiveInt = 1
     zero_stage: Annotated[int, Field(ge=0, le=3)] | None = None
+    nodes: PositiveInt = 1
+    offload: Literal["none", "optimizer", "all"] = "none"
+    deepspeed: Annotated[dict[str, Any] | None, BeforeValidator(read_deepspeed)] = None
     gradient_checkpointing: bool = False
     packing: bool = True
     flex_attention: bool = True
@@ -70,7 +77,10 @@ class TrainConfig(StageSection):
     @property
     def deepspeed_stage(self) -> int | None:
         """The ZeRO stage in use, or None when training runs without DeepSpeed."""
-        return 2 if self.zero_stage is None and self.processes > 1 else self.zero_stage
+        stage: int | None = (self.deepspeed or {}).get("zero_optimization", {}).get("stage", self.zero_stage)
+        if stage is None and (self.processes > 1 or self.offload != "none" or self.deepspeed is not None):
+            return 3 if self.offload == "all" else 2
+        return stage
 
     @property
     def loss_reference(self) -> Reference | None:
@@ -82,7 +92,16 @@ class TrainConfig(StageSection):
         return self.lora.load_in_bits if self.lora else None
 
     @model_validator(mode="after")
-    def _check_quantised(self) -> Self:
+    def _check_placement(self) -> Self:
+        if self.processes % self.nodes:
+            raise ValueError(
+                f"processes counts the ranks of all nodes, so must be a multiple of {self.nodes}"
+            )
+        if self.zero_stage not in (None, self.deepspeed_stage):
+            raise ValueError(f"zero_stage is {self.zero_stage}, but `deepspeed` says {self.deepspeed_stage}")
+        least = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
+        if (self.deepspeed_stage or 0) < least:
+            raise ValueError(f"offload: {self.offload} needs a zero_stage of at least {least}")
         if self.bits and self.deepspeed_stage == 3:
             raise ValueError("ZeRO-3 cannot shard the weights of lora.load_in_bits; use zero_stage 2")
         return self

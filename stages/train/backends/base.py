@@ -38,6 +38,11 @@ class Backend(Protocol):
     def set_steps_taken(self, steps: int) -> None:
         """Make the optimizer's state exist, with Adam's bias correction at this step."""
 
+    def park(self) -> bool:
+        """Move to host memory until `fetch`. False if it cannot, and has not."""
+
+    def fetch(self) -> None: ...
+
     def close(self) -> None: ...
 
 

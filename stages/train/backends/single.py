@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from stages.core.config.train import TrainConfig
 from stages.models.network import Forward, by_response
+from stages.models.parking import Parking, tensors_of
 from stages.train.backends.base import MOMENTS, Load, Slot, make_adamw, set_learning_rate
 
 
@@ -29,6 +30,7 @@ class SingleDevice:
             weight.register_post_accumulate_grad_hook(self._accumulate_in_fp32)
         self.optimizer = make_adamw(((master, master.dim() > 1) for master in self.masters.values()), config)
         self.is_updating = False
+        self.parking = Parking()
 
     def backward(self, loss: Tensor, learning_rate: float, is_last: bool) -> float | None:
         self.accelerator.backward(loss)
@@ -67,6 +69,14 @@ class SingleDevice:
             for slot in MOMENTS:
                 if slot not in state:
                     state[slot] = torch.zeros_like(master)
+
+    def park(self) -> bool:
+        moments = [state[slot] for state in self.optimizer.state.values() for slot in MOMENTS]
+        self.parking.park([*tensors_of(self.model), *self.rounded.values(), *moments])
+        return True
+
+    def fetch(self) -> None:
+        self.parking.fetch()
 
     def close(self) -> None:
         self.accelerator.free_memory()

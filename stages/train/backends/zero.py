@@ -5,12 +5,15 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed import utils as fragments
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from stages.core.config.train import TrainConfig
+from stages.core.errors import InputError
 from stages.models.loading import resolve_dtype
 from stages.models.network import Forward, Network, by_response
+from stages.models.parking import Parking
 from stages.train.backends.base import Load, Slot, full_shape, make_adamw, set_learning_rate, zero_loss
 from stages.train.ranks import Ranks
 
@@ -35,6 +38,7 @@ class Zero:
         held = [master for group in self.optimizer.param_groups for master in group["params"]]
         self.masters = {} if self.is_sharded else dict(zip(listed, held, strict=True))
         self.has_stepped = False
+        self.parking = Parking()
 
     def backward(self, loss: Tensor, learning_rate: float, is_last: bool) -> float | None:
         self.engine.set_gradient_accumulation_boundary(is_last)
@@ -101,6 +105,19 @@ class Zero:
             if "step" in state:
                 state["step"].fill_(steps)
 
+    def park(self) -> bool:
+        offloaded = self.engine.zero_offload_param()
+        if not self.is_sharded or (offloaded and offloaded.device != "none"):
+            return False
+        self.engine.offload_states(pin_memory=False)
+        frozen = (weight for weight in self.model.parameters() if not weight.requires_grad)
+        self.parking.park(weight for weight in frozen if not hasattr(weight, "ds_shape"))
+        return True
+
+    def fetch(self) -> None:
+        self.parking.fetch()
+        self.engine.reload_states()
+
     def close(self) -> None:
         self.engine.destroy()
 
@@ -129,6 +146,7 @@ def _settings(train: TrainConfig, ranks: Ranks) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": train.max_grad_norm,
+        "zero_force_ds_cpu_optimizer": False,  # torch's AdamW is fused on a CPU too, and needs no compiler
         "zero_optimization": {"stage": train.deepspeed_stage},
         "bf16": {"enabled": resolve_dtype(train.dtype) == torch.bfloat16},
     }
@@ -139,4 +157,21 @@ def _settings(train: TrainConfig, ranks: Ranks) -> dict[str, Any]:
             "reduce_bucket_size": 20_000_000,
             "allgather_bucket_size": 20_000_000,
         }
-    return settings
+    on_host = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
+    if train.offload != "none":
+        settings["zero_optimization"]["offload_optimizer"] = on_host
+    if train.offload == "all":
+        settings["zero_optimization"]["offload_param"] = on_host
+    own = _laid_over(settings, train.deepspeed or {})
+    if own["bf16"]["enabled"] != settings["bf16"]["enabled"]:
+        raise InputError("train.deepspeed: its bf16.enabled contradicts train.dtype. Make it `auto`.")
+    try:
+        DeepSpeedZeroConfig(**own["zero_optimization"])
+    except (ValueError, AssertionError) as error:
+        raise InputError(f"train.deepspeed: zero_optimization: {error}") from None
+    return own
+
+
+def _laid_over(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    both = [name for name in over if isinstance(over[name], dict) and isinstance(base.get(name), dict)]
+    return base | over | {name: _laid_over(base[name], over[name]) for name in both}

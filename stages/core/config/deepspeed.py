@@ -1,0 +1,59 @@
+"""A user's own DeepSpeed settings, which are laid over Baton's."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationInfo
+
+from stages.core.errors import InputError
+from stages.core.text import decode_text
+
+# These would change the gradient or the update, which the train section alone decides.
+_OWNED = {
+    "optimizer": "train.learning_rate and the train.adam_* settings",
+    "scheduler": "train.schedule and train.warmup_steps",
+    "gradient_clipping": "train.max_grad_norm",
+    "train_batch_size": "train.batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_tokens",
+    "gradient_accumulation_steps": "train.batch_size",
+    "gradient_predivide_factor": "nothing",
+    "prescale_gradients": "nothing",
+}
+
+
+def read_deepspeed(value: Any, info: ValidationInfo) -> Any:
+    """From a JSON file or written in place. What a Hugging Face config leaves `auto` is left to Baton."""
+    if isinstance(value, str):
+        file = (info.context["folder"] if info.context else Path()) / Path(value).expanduser()
+        try:
+            value = json.loads(decode_text(file.read_bytes(), str(file)))
+        except OSError as error:
+            raise ValueError(f"cannot read {file}: {error.strerror}") from None
+        except (ValueError, RecursionError, InputError) as error:
+            raise ValueError(f"{file} is not JSON: {error}") from None
+    if value is None:
+        return None
+    if not isinstance(value, dict):
+        raise ValueError("must be a JSON file that holds an object, or such settings in place")
+    settings = _without_auto(value)
+    for name in _OWNED.keys() & settings.keys():
+        raise ValueError(f"remove {name!r}; in its place Baton takes {_OWNED[name]}")
+    for name in ("zero_optimization", "bf16", "fp16", "amp", "torch_autocast"):
+        if not isinstance(settings.get(name, {}), dict):
+            raise ValueError(f"{name!r} must be an object")
+        if name not in ("zero_optimization", "bf16") and settings.pop(name, {}).get("enabled"):
+            raise ValueError(f"{name!r} must not be enabled; precision is set by train.dtype")
+    if settings.get("zero_optimization", {}).get("stage", 0) not in (0, 1, 2, 3):
+        raise ValueError("zero_optimization.stage must be 0, 1, 2 or 3")
+    if '"nvme"' in json.dumps(settings):
+        raise ValueError("state that is offloaded to NVMe cannot be saved whole; offload to the cpu")
+    return settings
+
+
+def _without_auto(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _without_auto(value) if isinstance(value, dict) else value
+        for name, value in values.items()
+        if value != "auto"
+    }

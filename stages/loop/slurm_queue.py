@@ -1,0 +1,76 @@
+"""Asking Slurm about jobs. Through `squeue`, because submitit's `sacct` needs accounting."""
+
+import os
+import subprocess
+import time
+from dataclasses import dataclass
+
+from stages.core.errors import InputError
+
+POLL_SECONDS = 2.0
+_ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+    "FORGOTTEN",
+}
+
+
+@dataclass(frozen=True)
+class JobState:
+    id: str = "?"
+    state: str = "FORGOTTEN"
+    reason: str = "None"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED
+
+
+def slurm_command(*command: str) -> str | None:
+    """Its output, or None if it failed, as it does while the controller is away."""
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))
+    }
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, check=False, timeout=60, env=environment
+        )
+    except FileNotFoundError:
+        raise InputError(f"This run uses Slurm, and `{command[0]}` is not on the PATH.") from None
+    except subprocess.TimeoutExpired:
+        return None
+    return None if done.returncode else done.stdout
+
+
+class Queue:
+    """One question serves all of a run's jobs. They are known by name, which is chosen before they exist."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, JobState] | None = None
+        self._asked_at: float | None = None
+
+    def job(self, name: str) -> JobState:
+        if self._asked_at is None or time.monotonic() - self._asked_at > POLL_SECONDS:
+            listing = slurm_command(
+                "squeue", "-h", "--all", "-t", "all", "-u", str(os.getuid()), "-o", "%i|%T|%r|%j"
+            )
+            rows = [line.split("|", 3) for line in (listing or "").splitlines()]
+            self._jobs = (
+                None if listing is None else {row[3]: JobState(*row[:3]) for row in rows if len(row) == 4}
+            )
+            self._asked_at = time.monotonic()
+        return JobState(state="UNKNOWN") if self._jobs is None else self._jobs.get(name, JobState())
+
+    def forget(self) -> None:
+        self._asked_at = None
+
+    def cancel(self, name: str) -> None:
+        slurm_command("scancel", "-u", str(os.getuid()), "--name", name)
+        self.forget()
