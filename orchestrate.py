@@ -77,19 +77,30 @@ def fork(
     replay: Annotated[
         bool, typer.Option("--replay", help="Train on RUN's stored samples throughout.")
     ] = False,
+    fresh_optimizer: Annotated[
+        bool, typer.Option("--fresh-optimizer", help="Go on from RUN's policy, without its trainer state.")
+    ] = False,
     no_run: Annotated[
         bool, typer.Option("--no-run", help="Only create it, for `baton run NEW_RUN`.")
     ] = False,
 ) -> None:
     """Start a new run that reuses whatever of RUN still holds. The same command resumes it."""
+    from stages.core.fork import ForkRequest
     from stages.core.processes import disable_telemetry
     from stages.loop.fork import create_fork, existing_fork
     from stages.report.progress import ProgressDisplay
 
     disable_telemetry()
-    if not existing_fork(parent := _run_dir(run_dir), new_run, iteration, replay):
+    request = ForkRequest(
+        parent=_run_dir(run_dir),
+        iteration=iteration,
+        replay=replay,
+        fresh_optimizer=fresh_optimizer,
+        overrides=overrides or [],
+    )
+    if not existing_fork(request, new_run):
         with ProgressDisplay(Console(highlight=False)) as display:
-            create_fork(parent, new_run, iteration, replay, overrides or [], display)
+            create_fork(request, new_run, display)
     if not no_run:
         run(new_run, overrides)
 

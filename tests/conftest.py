@@ -1,3 +1,4 @@
+import atexit
 import gc
 import importlib.util
 import os
@@ -12,6 +13,7 @@ from tests.support.in_process import Commands
 from tests.support.project import CHECKOUT, Project
 
 disable_telemetry()
+atexit.register(gc.unfreeze)
 os.environ["HF_HUB_OFFLINE"] = "1"  # every model here is built by the tests
 # Threads only slow tiny models down, and results are bit-equal only with equal thread counts.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -120,16 +120,37 @@ def test_damage_is_named_by_status_a_dry_run_and_export(project, baton):
         baton("export", "run", "model", "--to", "out")
 
 
-def test_a_repair_that_comes_out_differently_makes_what_followed_stale(project, baton, monkeypatch):
+@pytest.mark.parametrize("is_trained_on", [False, True])
+def test_a_repair_that_comes_out_differently_never_costs_finished_training_unasked(
+    project, baton, monkeypatch, is_trained_on
+):
     project.reward(
         "return [int(os.environ['SIGN']) * sum(map(ord, text)) for text in completions]", "import os"
     )
     monkeypatch.setenv("SIGN", "1")
-    baton.run()
-    cut(project.folder / "run" / baton.plan().done["scorer/0/vowels"].prefix / "values-00000.parquet")
+    before = digests(plan := project.run(until="train/0" if is_trained_on else "build/0"))
+    cut(project.folder / "run" / plan.done["scorer/0/vowels"].prefix / "values-00000.parquet")
     monkeypatch.setenv("SIGN", "-1")
-    assert "score 0 came out differently" in baton.run()
-    assert digests(baton.plan()) == digests(project.run("run_dir=fresh"))
+    if is_trained_on:
+        with pytest.raises(
+            StageError, match=r"cannot be restored.*baton stage score .*run --iteration 0 --force"
+        ):
+            baton.run()
+        assert "values-00000.parquet is damaged, and cannot be made again" in baton.run()
+        assert digests(baton.plan()) == before
+        baton("stage", "score", "run", "--iteration", 0, "--force")
+    assert ("score 0 came out differently" in baton.run()) != is_trained_on
+    assert digests(baton.plan()) == digests(project.run("run_dir=fresh")) != before
+
+
+def test_a_missing_manifest_costs_no_other_attempt_its_files(project, baton):
+    baton.run()
+    baton("stage", "train", "run", "--iteration", 0, "--force")
+    expected = digests(baton.plan())
+    next(project.folder.glob("run/artifacts/train/0/*/manifest-0.json")).unlink()
+    baton.run()
+    assert_whole(baton, expected)
+    assert (policy_folder(baton.plan(), 1) / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize("times", [1, 99])

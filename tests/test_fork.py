@@ -10,7 +10,16 @@ from stages.core.errors import InputError, StageError
 from stages.loop import fork
 from tests.support import plain
 from tests.support.in_process import contents
-from tests.support.project import HELD_OUT, digests, policy_folder, progress, rows, trainer_state, weights
+from tests.support.project import (
+    HELD_OUT,
+    OFFLINE,
+    digests,
+    policy_folder,
+    progress,
+    rows,
+    trainer_state,
+    weights,
+)
 
 THREE = "iterations=3"
 
@@ -119,8 +128,43 @@ def test_a_policy_that_the_parent_pruned_is_not_evaluated_again(baton):
     baton.run(THREE, "retention.last=1", "retention.best=0", *HELD_OUT)
     baton("fork", "run", "child", "--iteration", 3, "evaluate.temperature=0.5")
     assert [figures["policy"] for figures in baton.status("child")["evaluations"]] == [0, 3]
-    with pytest.raises(StageError, match="does not hold it"):
+    with pytest.raises(InputError, match="inherited train 0 without all of its checkpoint"):
         baton("fork", "child", "grandchild", "--iteration", 1)
+
+
+def test_a_state_that_cannot_be_made_again_is_refused_and_a_fresh_optimizer_needs_none(baton, monkeypatch):
+    baton.run(THREE, "retention.states=1")
+    command, parent = ("fork", "run", "child", "--iteration", 2), baton.plan()
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(StageError, match=r"(?s)came out differently.*--fresh-optimizer"),
+    ):
+        patch.setattr("stages.train.trainer.learning_rate", lambda *given: 1e-3)
+        baton(*command)
+    baton(*command, "--fresh-optimizer")
+    child = baton.plan("child")
+    assert baton.made == ["train/2"] and child.done["train/1"].digest == parent.done["train/1"].digest
+    assert [row["step"] for row in rows(child, "metrics", 2)] == [1, 2]
+
+
+def test_an_offline_run_can_be_forked_into_an_online_one(baton):
+    baton.run(*OFFLINE, "data.prompts_per_iteration=8")
+    online = ("generate={max_new_tokens: 8}", "score.scorers=[{kind: python, function: 'rewards.py:vowels'}]")
+    baton("fork", "run", "child", "--iteration", 1, "iterations=2", "data.train=train.jsonl", *online)
+    child = baton.plan("child")
+    assert plain.largest_gap(plain.load(policy_folder(baton.plan(), 1)), rows(child, "rollouts", 1)) < 1e-4
+    sources = [one["data"]["source"] for one in json.loads(baton("lineage", "child", "--json"))["iterations"]]
+    assert [source.rpartition("/")[2] for source in sources] == ["pairs.jsonl", "train.jsonl"]
+
+
+@pytest.mark.parametrize("change", ["generate.temperature=0.3", "data.train=eval.jsonl"])
+def test_a_replay_cannot_reach_back_to_samples_of_other_settings(baton, change):
+    baton.run()
+    baton("fork", "run", "child", "--iteration", 1, "iterations=2", change)
+    with pytest.raises(InputError, match="Start after it, with --iteration 1"):
+        baton("fork", "child", "replay", "--replay")
+    baton("fork", "child", "replay", "--replay", "--iteration", 1, "train.beta=0.5")
+    assert baton.made == ["train/1"]
 
 
 @pytest.mark.parametrize("algorithm", ["dpo", "grpo"])
@@ -156,6 +200,7 @@ def test_what_a_fork_cannot_do_is_refused_before_anything_is_written(project, ba
         (("new", "--iteration", 1, f"model={classifier}"), "model: cannot change"),
         (("new", "--iteration", 1, "train.algorithm=reward_model"), "train.algorithm: cannot change"),
         (("new", "--iteration", 1, "train.algorithm=best_of_k", "build.history=all"), "history=all"),
+        (("new", "--iteration", 2, "build.history=all"), "build.history: cannot change"),
         (("new", "--replay", "generate.temperature=0.5"), "generate.temperature: cannot change"),
         (("new", "--replay", "data.train=eval.jsonl"), "data.train: cannot change"),
         (("new", "train.bta=1"), "Did you mean"),
@@ -168,8 +213,9 @@ def test_what_a_fork_cannot_do_is_refused_before_anything_is_written(project, ba
             baton("fork", "run", *arguments)
         assert not (project.folder / "new").exists()
     baton("fork", "run", "new", "--iteration", 1, "--no-run")
-    with pytest.raises(InputError, match="is not this fork"):
-        baton("fork", "run", "new", "--iteration", 2)
+    for other in ((2,), (1, "train.beta=0.5")):
+        with pytest.raises(InputError, match="is not this fork"):
+            baton("fork", "run", "new", "--iteration", *other)
     with pytest.raises(InputError, match="is inherited"):
         baton("stage", "score", "new", "--iteration", 0, "--force")
 
@@ -194,8 +240,14 @@ def test_damage_in_a_fork_is_mended_if_it_can_be_and_named_if_not(project, baton
         (project.folder / "child" / name).write_text("{")
         baton.run("run_dir=child", "iterations=2", "train.beta=0.5")
         assert baton.made == []
+    (manifest,) = project.folder.glob("child/artifacts/train/0/*/manifest-0.json")
+    manifest.rename("aside")
+    with pytest.raises(StageError, match=r"manifest-0\.json is missing or damaged"):
+        baton("run", "child")
+    baton("gc", "child")
+    (project.folder / "aside").rename(manifest)
     (policy_folder(baton.plan("child"), 1) / "model.safetensors").write_bytes(b"")
-    assert "model.safetensors is damaged. It is inherited" in baton("run", "child")
+    assert "model.safetensors is damaged, and cannot be made again" in baton("run", "child")
     with pytest.raises(StageError, match=r"model\.safetensors is missing or damaged.*copy it from"):
         baton("run", "child", "train.beta=0.6")
 

@@ -1,12 +1,14 @@
 """What a run would do and why, and that it then does exactly that."""
 
+import shutil
+
 import pytest
 
 from stages.core.errors import InputError
 from stages.core.tables import DROPPED
 from tests.support import tiny
 from tests.support.in_process import contents
-from tests.support.project import HELD_OUT, REWARDS, digests, rows
+from tests.support.project import HELD_OUT, OFFLINE, REWARDS, digests, rows
 
 
 def dry_run(baton, *overrides):
@@ -111,3 +113,11 @@ def test_a_stage_with_an_input_missing_names_the_command_that_makes_it(project, 
     project.run(until="generate/0")
     with pytest.raises(InputError, match=r"Start with: baton stage score pipeline\.yaml --iteration 0"):
         baton("stage", "train", "pipeline.yaml", "--iteration", 0)
+
+
+def test_a_copied_project_reads_its_own_files(project, baton, tmp_path):
+    baton.run()
+    copy = shutil.copytree(project.folder, tmp_path / "copy")
+    (copy / "rewards.py").write_text(f"{REWARDS}# edited")
+    assert "score 0: rewards.py changed" in baton("run", copy / "run", "--dry-run")
+    assert "slice 0: not made yet" in baton("run", "run", *OFFLINE, "--dry-run")

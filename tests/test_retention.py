@@ -182,3 +182,23 @@ def test_training_does_not_start_without_room_for_its_checkpoint(project, baton,
     monkeypatch.setattr(snapshots, "free_bytes", lambda job: size + (1 << 20))
     assert "too full to save between steps" in baton.run("train.save_seconds=0")
     assert baton.plan().done["train/0"].digest == whole.digest
+
+
+def test_a_replay_that_comes_out_differently_replaces_nothing(baton):
+    options = ("iterations=3", *LEAST)
+    baton.run(*options)
+    before = digests(baton.plan())
+    with pytest.raises(StageError, match="train 0 came out differently"):
+        baton.run(*options, *HELD_OUT, "train.micro_batch_tokens=32")  # which rounds otherwise
+    baton.run(*options)
+    assert baton.made == [] and digests(baton.plan()) == before
+
+
+def test_a_users_own_files_in_the_run_directory_are_left_alone(project, baton):
+    files = [project.folder / name for name in ("mail/notes.txt", "artifacts/a/b/c/d.txt")]
+    for file in files:
+        file.parent.mkdir(parents=True)
+        file.touch()
+    baton.run("run_dir=.")
+    baton("gc", ".")
+    assert all(file.exists() for file in files)

@@ -184,8 +184,12 @@ class TestLease:
         return Location.parse(f"memory://{tmp_path.name}")
 
     def test_it_is_exclusive_and_free_again_afterwards(self, root):
-        for _ in range(3):
-            with lock.locked(root), pytest.raises(InputError, match="Another"), lock.locked(root):
+        for shared in (False, True, False):
+            with (
+                lock.locked(root),
+                pytest.raises(InputError, match="Another"),
+                lock.locked(root, shared=shared),
+            ):
                 pass
 
     def test_a_dead_holders_is_taken_over_at_once_on_its_host(self, root, monkeypatch):

@@ -18,11 +18,16 @@ UNFINISHED_FORK_FILE = "forking"
 PARENTS_PROMPTS = "prepare/inherited-"
 
 
-class Fork(BaseModel):
-    format_version: int = FORMAT_VERSION
+class ForkRequest(BaseModel):
     parent: str
     iteration: int  # the first that is this run's own
     replay: bool
+    fresh_optimizer: bool = False
+    overrides: list[str] = []
+
+
+class Fork(ForkRequest):
+    format_version: int = FORMAT_VERSION
     config: Config  # the parent's
     pins: dict[str, Pin]
     steps: list[Step] = []  # each with its `inherited` key, and no needs
@@ -76,6 +81,8 @@ class Fork(BaseModel):
             yield "train.lora", train and train.lora
             if isinstance(train, PpoConfig):
                 yield "train.critic", train.critic and pins[train.critic].digest
+        if self.iteration > 1 and has_history:  # the inherited iterations have not gathered theirs
+            yield "build.history", config.build and config.build.history
         if self.iteration and has_history:
             yield "train.algorithm (with build.history=all)", (config.material, config.shape)
             yield "data.train (with build.history=all)", config.trains_scorer and pins[data.train].digest

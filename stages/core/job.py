@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import logging
+import shlex
 import sys
 import time
 from collections import Counter
@@ -12,10 +13,12 @@ from typing import Any
 
 from stages.core import stopping
 from stages.core.activity import Heartbeat
+from stages.core.errors import StageError
 from stages.core.manifest import InputEntry, Manifest, RowCounts, digest_files
 from stages.core.plan import Task
 from stages.core.run import Run
 from stages.core.saves import Saves
+from stages.core.selection import stage_flags
 from stages.core.store import Draft, key_folder
 from stages.core.tables import Row, Table
 
@@ -118,11 +121,11 @@ def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
     try:
         stage.perform(job)
         files = draft.seal()
+        if task.restores and task.restores.digest != digest_files(files):
+            _handle_difference(job, task.restores)
     except BaseException:
         draft.discard()
         raise
-    if task.restores and task.restores.digest != digest_files(files):
-        job.warn(task.step.name, f"{task.step.title} came out differently, so what was made from it is stale")
     committed = draft.commit(
         task.step.shelf,
         Manifest(
@@ -152,6 +155,21 @@ def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
     else:
         draft.discard()
     return committed
+
+
+def _handle_difference(job: Job, original: Manifest) -> None:
+    step, store = job.step, job.run.store
+    if not job.task.must_match:
+        job.warn(step.name, f"{step.title} came out differently, so what was made from it is stale")
+        return
+    store.lost_mark(original).write(b"")
+    job.saves.clear()
+    command = shlex.join(["baton", "stage", step.stage, str(store.root), *stage_flags(step), "--force"])
+    raise StageError(
+        f"{step.title} came out differently this time, as it can on a GPU, so the files in "
+        f"{store.root / original.prefix} cannot be restored. The run is as it was, and goes on with whatever "
+        f"does not need them. To take a new {step.title}, and redo all that was made from the old: {command}"
+    )
 
 
 def _library_versions() -> dict[str, str]:

@@ -24,10 +24,14 @@ EXPIRY_SECONDS = 60.0
 
 @contextlib.contextmanager
 def locked(root: Location, *, shared: bool = False) -> Iterator[None]:
-    """Stages that are run by hand share the lock with each other, where the file system has locks."""
+    """Stages that are run by hand share the lock with each other. They heed a lease, and take none."""
     with contextlib.ExitStack() as held:
-        if not (root.is_local and _lock_file(root, held, shared)) and not shared:
+        if root.is_local and _lock_file(root, held, shared):
+            pass
+        elif not shared:
             held.enter_context(_lease(root))
+        elif _is_held(root / LEASE_FOLDER / str(_last_number(root / LEASE_FOLDER))):
+            raise _busy(root)
         yield
 
 

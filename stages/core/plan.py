@@ -22,6 +22,7 @@ class Task(BaseModel):
     attempt: int = 0
     forced: bool = False  # nothing of an earlier try may be reused
     restores: Manifest | None = None  # the damaged or pruned artifact that it makes again
+    must_match: bool = False  # or finished training would be lost with it
     halvings: int = 0  # of the token budget, after running out of memory
 
 
@@ -89,18 +90,27 @@ class Plan:
 
     def damaged(self, name: str) -> list[str]:
         """The files of a finished step that the last audit found fault with."""
-        faulty = self._damaged.get(self.done[name].prefix, [])
+        faulty = self._damaged.get(self.done[name].prefix, ())
         return [file for file in faulty if not file.startswith(tuple(self.pruned(name)))]
 
     def next_attempt(self, name: str, *, forced: bool = False) -> Task:
         task = self.tasks[name]
         is_lacking = name in self.done and bool(self.pruned(name) or self.damaged(name))
+        restores = self.done[name] if is_lacking and not forced else None
         changes = {
             "attempt": len(self.run.store.attempts(task.step.shelf, task.key)),
             "forced": forced,
-            "restores": self.done[name] if is_lacking and not forced else None,
+            "restores": restores,
+            "must_match": restores is not None and (not self.damaged(name) or self._was_trained_on(name)),
         }
         return task.model_copy(update=changes)
+
+    def _was_trained_on(self, name: str) -> bool:
+        after = {name}
+        for step in self.steps.values():
+            if step.name in self.done and any(need.step in after for need in step.needs.values()):
+                after.add(step.name)
+        return any(self.steps[later].kind == "train" for later in after - {name})
 
     def _task(self, step: Step) -> Task:
         inputs = {role: self.done[need.step] for role, need in step.needs.items()}

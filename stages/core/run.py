@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from stages.core.config import Config
+from stages.core.config.fields import without_policy
 from stages.core.config_file import load_config, make_config
 from stages.core.errors import InputError, StageError, is_disk_full
 from stages.core.fork import FORK_FILE, UNFINISHED_FORK_FILE, Fork
@@ -51,7 +52,7 @@ class Run:
         """`source` is a config file, or a run directory that stands for the config it last ran with."""
         if "://" in source or (Path(source).is_dir() and Path(source, RECORD_FILE).exists()):
             earlier = cls.open(source)
-            return cls.from_config(earlier.config_with(overrides, earlier.store.root), earlier.written.folder)
+            return cls.from_config(earlier.config_with(overrides, earlier.store.root), earlier.folder)
         if Path(source, UNFINISHED_FORK_FILE).exists():
             raise _unfinished_fork(source)
         return cls.from_config(load_config(Path(source), overrides), str(Path(source).absolute().parent))
@@ -88,9 +89,21 @@ class Run:
             raise InputError(f"{root / record_file} is damaged. `baton run CONFIG` writes it again.")
         return cls(record.config, record.pins, Store(root), record.written, record.fork)
 
+    @property
+    def folder(self) -> str:
+        """That of the config file. If the whole project was moved or copied, it is the new one."""
+        old, was, now = Path(self.written.folder), Path(self.config.run_dir), Path(self.store.root.path)
+        if not (self.store.root.is_local and was.is_relative_to(old)):
+            return str(old)
+        inner = was.relative_to(old).parts
+        new = Path(*now.parts[: len(now.parts) - len(inner)])
+        sources = [Path(without_policy(source)) for source in self.pins if Path(source).is_relative_to(old)]
+        has_sources = all((new / source.relative_to(old)).exists() for source in sources)
+        return str(new if new.joinpath(*inner) == now and has_sources else old)
+
     def config_with(self, overrides: Sequence[str], root: Location) -> Config:
-        values = self.written.values | {"run_dir": str(root)}
-        return make_config(values, overrides, Path(self.written.folder), str(self.store.root))
+        values = _moved(self.written.values, self.written.folder, self.folder) | {"run_dir": str(root)}
+        return make_config(values, overrides, Path(self.folder), str(self.store.root))
 
     def save(self, record_file: str = RECORD_FILE) -> None:
         """A fork's record is kept twice, since nothing could make it again."""
@@ -129,7 +142,22 @@ class Run:
 
 
 def written_as(config: Config, folder: str) -> Written:
-    return Written(folder=folder, values=config.model_dump(mode="json", exclude_unset=True))
+    values = config.model_dump(mode="json", exclude_unset=True)
+    if config.train and values.get("build") == {}:  # only implied, by `score` and `train`
+        del values["build"]
+    return Written(folder=folder, values=values)
+
+
+def _moved(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {name: _moved(inner, old, new) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_moved(inner, old, new) for inner in value]
+    return (
+        new + value.removeprefix(old)
+        if isinstance(value, str) and f"{value}/".startswith(f"{old}/")
+        else value
+    )
 
 
 def _read_fork(root: Location) -> Fork | None:

@@ -248,7 +248,9 @@ def _training(run: Run, iteration: int) -> Iterator[Step]:
     assert train is not None
     version = iteration if train.loss_reference == "previous" else 0
     needs = _built(config, iteration) | (_prompts(held_out=False) if config.trains_scorer else {})
-    if iteration:
+    if iteration and run.fork and run.fork.fresh_optimizer and iteration == run.fork.iteration:
+        needs |= _policy(iteration, "previous")
+    elif iteration:
         # Two optimizer states can export the same policy, so the whole artifact and its key count.
         needs["previous"] = Need(step=f"train/{iteration - 1}", lineage=True)
     for origin in range(iteration + 1) if _keeps_history(config) else [iteration]:

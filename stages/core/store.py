@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -44,7 +45,8 @@ class Store:
         return next(reversed(self.attempts(shelf, key)), None)
 
     def keys(self, shelf: str) -> list[str]:
-        return [folder.name for folder in (self.root / "artifacts" / shelf).children()]
+        names = (folder.name for folder in (self.root / "artifacts" / shelf).children())
+        return [name for name in names if re.fullmatch(r"[0-9a-f]{20}", name)]
 
     def has_any(self, shelf: str) -> bool:
         """Whether anything was ever committed on this shelf, under any key."""
@@ -55,6 +57,10 @@ class Store:
 
     def pruned_mark(self, manifest: Manifest, part: str) -> Location:
         return self.root / f"{manifest.prefix}.pruned-{part.rstrip('/')}"
+
+    def lost_mark(self, manifest: Manifest) -> Location:
+        """On a damaged artifact that came out differently when it was made again."""
+        return self.root / f"{manifest.prefix}.lost"
 
     def read(self, made: FileSet, name: str) -> bytes:
         file = self.root / made.prefix / name

@@ -42,7 +42,7 @@ def find_work(plan: Plan, goal: Goal, *, foresee: bool = False) -> Work:
     for name, step in reversed(plan.steps.items()):
         why = _why(plan, goal, name, reads.get(name))
         if why and step.inherited:
-            if not foresee and (why != "damaged" or name in reads):
+            if not foresee:
                 raise _cannot_remake(plan, step, why)
         elif why:
             todo[name] = why
@@ -59,6 +59,11 @@ def parts_read(plan: Plan, step: Step, need: Need) -> frozenset[str]:
     return CHECKPOINT if need.lineage or loads_adapter_from_state else frozenset({POLICY})
 
 
+def is_lost(plan: Plan, name: str) -> bool:
+    """Whether a damaged step is known to be one that cannot be made again."""
+    return bool(plan.steps[name].inherited) or plan.run.store.lost_mark(plan.done[name]).exists()
+
+
 def lost_input(step: Step) -> StageError:
     return StageError(f"An input of {step.title} has changed. `baton run` makes whatever that left stale.")
 
@@ -68,7 +73,7 @@ def _why(plan: Plan, goal: Goal, name: str, read: set[str] | None) -> Why | None
         return "forced"
     if name not in plan.done:
         return "missing" if name in goal.steps else None
-    if plan.damaged(name) and (name in goal.steps or read is not None):
+    if plan.damaged(name) and (read is not None or (name in goal.steps and not is_lost(plan, name))):
         return "damaged"
     return "pruned" if read and read & plan.pruned(name) else None
 

@@ -8,8 +8,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from stages.core.config import GenerateConfig
 from stages.core.errors import InputError
-from stages.core.fork import PARENTS_PROMPTS, UNFINISHED_FORK_FILE, Fork
+from stages.core.fork import PARENTS_PROMPTS, UNFINISHED_FORK_FILE, Fork, ForkRequest
 from stages.core.location import Location
 from stages.core.lock import LEASE_FOLDER, LOCK_FILE, locked
 from stages.core.plan import Plan
@@ -23,27 +24,29 @@ from stages.loop.scheduler import Observer, Scheduler
 
 # Smaller files are copied, so that editing one run's config.json cannot change the other's.
 LINKED_BYTES = 1 << 24
+_WAY_OUT = "If only the trainer state is lacking, --fresh-optimizer goes on from the policy alone."
 
 
-def existing_fork(parent: str, target: str, iteration: int, replay: bool) -> bool:
+def existing_fork(request: ForkRequest, target: str) -> bool:
     """Whether `target` is this fork already, so that the command resumes it."""
     root = Location.parse(target)
     if (root / UNFINISHED_FORK_FILE).exists():
         return False
-    if (root / RECORD_FILE).exists():
-        fork = Run.open(target).fork
-        if fork and (fork.parent, fork.iteration, fork.replay) == (_name(parent), iteration, replay):
+    if (root / RECORD_FILE).exists() and (fork := Run.open(target).fork):
+        asked = request.model_dump() | {"parent": _name(request.parent)}
+        if fork.model_dump(include=set(asked)) == asked:
             return True
     if any(child.name not in (LOCK_FILE, LEASE_FOLDER) for child in root.children()) or (
         root.is_local and Path(root.path).is_file()
     ):
-        raise InputError(f"{target} exists, and is not this fork. Give the new run a new name.")
+        raise InputError(
+            f"{target} exists, and is not this fork. Give the new run a new name, or change that one with `baton run`."
+        )
     return False
 
 
-def create_fork(
-    source: str, target: str, iteration: int, replay: bool, overrides: Sequence[str], observer: Observer
-) -> None:
+def create_fork(request: ForkRequest, target: str, observer: Observer) -> None:
+    source, iteration, overrides = request.parent, request.iteration, request.overrides
     parent, root = Plan(Run.open(source)), Location.parse(target)
     if f"{_name(target)}/".startswith(f"{_name(source)}/"):
         raise InputError(f"{target} lies inside {source}, and would be deleted with it.")
@@ -51,14 +54,18 @@ def create_fork(
         raise InputError("run_dir: is the second argument of `baton fork`, and no override.")
     old = parent.run
     config = old.config_with(overrides, root)
-    fork = Fork(parent=_name(source), iteration=iteration, replay=replay, config=old.config, pins=old.pins)
-    child = Run(
-        config, pin_sources(config, old.pins), Store(root), written_as(config, old.written.folder), fork
-    )
+    fork = Fork(**request.model_dump() | {"parent": _name(source)}, config=old.config, pins=old.pins)
+    child = Run(config, pin_sources(config, old.pins), Store(root), written_as(config, old.folder), fork)
     past = _past(parent, iteration)
-    replayed = _replayed(parent, iteration) if replay else []
+    replayed = _replayed(parent, iteration) if request.replay else []
     fork.steps = _pinned(parent, past + replayed)
     fork.check(config, child.pins)
+    parent.audit("sizes", remember=False)
+    for name, parts in _checkpoints_needed(child).items():
+        if parent.steps[name].inherited and parts & parent.pruned(name):
+            raise InputError(
+                f"{source} inherited {parent.steps[name].title} without all of its checkpoint. {_WAY_OUT}"
+            )
 
     with locked(root):
         (root / UNFINISHED_FORK_FILE).write(b"")
@@ -117,7 +124,16 @@ def _replayed(parent: Plan, iteration: int) -> list[Step]:
     names = list(itertools.takewhile(parent.done.__contains__, later))
     if not names:
         raise InputError(f"--replay: {root} has no samples for iteration {iteration}.")
-    for name in names:
+    sampling = set(GenerateConfig.model_fields) - {"engine", "dtype", *GenerateConfig.UNKEYED}
+    for name in reversed(names):
+        made, now = parent.done[name], parent.run.config.sampling.model_dump(mode="json", include=sampling)
+        prepared = parent.done.get("prepare/train")
+        has_own_prompts = prepared is not None and made.inputs["prompts"].key == prepared.key
+        if not has_own_prompts or any(made.settings.get(key, now[key]) != now[key] for key in now):
+            raise InputError(
+                f"--replay: {root} inherited {name} with other data or sampling settings than its own. "
+                f"Start after it, with --iteration {(parent.steps[name].iteration or 0) + 1}."
+            )
         parent.audit(only=name, remember=False)
         if faulty := parent.damaged(name):
             raise damaged(root / parent.done[name].prefix / faulty[0])
@@ -139,7 +155,6 @@ def _copy_past(parent: Plan, past: list[Step], child: Run, observer: Observer) -
     wanted = {step.name for step in past}
     for name, step in reversed(parent.steps.items()):
         wanted |= {need.step for need in step.needs.values()} if name in wanted else set()
-    parent.audit("sizes", remember=False)
     must_train = any(parts & parent.pruned(name) for name, parts in needed.items())
     is_lora = child.config.train is not None and child.config.train.lora is not None
     spare = {
@@ -151,7 +166,16 @@ def _copy_past(parent: Plan, past: list[Step], child: Run, observer: Observer) -
         left_out = [STATE] if name in spare and not must_train else []
         _copy(parent.run.store, child.store, parent.steps[name].shelf, parent.done[name].key, left_out)
     own = Plan(dataclasses.replace(parent.run, store=child.store))
-    Scheduler(own, Goal(wanted, parts=needed), observer).run()
+    try:
+        Scheduler(own, Goal(wanted, parts=needed), observer).run()
+    except StageError as error:
+        cause = str(error).partition(" The run is as it was")[0]
+        raise StageError(f"{cause}\nThe fork is not complete. {_WAY_OUT}") from None
+    for step in past:
+        if step.name not in own.done or own.done[step.name].digest != parent.done[step.name].digest:
+            raise StageError(
+                f"{step.title} of the parent is damaged, and came out differently when it was made again."
+            )
     for name in spare:
         prune_part(own, name, STATE)
     return own
@@ -166,7 +190,7 @@ def _checkpoints_needed(child: Run) -> dict[str, frozenset[str]]:
     reach = max(0 if fork.replay else config.staleness, config.implicit_scorer is not None)
     older = range(max(0, fork.iteration - 1 - reach), fork.iteration - 1)
     return {f"train/{index}": frozenset({POLICY}) for index in older} | {
-        f"train/{fork.iteration - 1}": CHECKPOINT
+        f"train/{fork.iteration - 1}": frozenset({POLICY}) if fork.fresh_optimizer else CHECKPOINT
     }
 
 

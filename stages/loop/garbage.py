@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -32,10 +33,17 @@ class Garbage:
 def remove_leftovers(plan: Plan) -> None:
     """What killed commands left, so that no number of kills fills the disk. Saves to resume from stay."""
     store = plan.run.store
-    with contextlib.suppress(OSError):
-        (store.root / MAIL_FOLDER).remove()
+    for mailbox in _mailboxes(store):
+        with contextlib.suppress(OSError):
+            mailbox.remove()
     for task in plan.tasks.values():
-        remove_drafts(store, task.step.shelf, task.key)
+        if not task.step.inherited:
+            remove_drafts(store, task.step.shelf, task.key)
+
+
+def _mailboxes(store: Store) -> list[Location]:
+    """Known by their names, as keys are, in case the run shares its folder with the user's files."""
+    return [box for box in (store.root / MAIL_FOLDER).children() if re.fullmatch(r".+-[0-9a-f]{8}", box.name)]
 
 
 def remove_drafts(store: Store, shelf: str, key: str) -> None:
@@ -82,16 +90,16 @@ def _find_garbage(plan: Plan) -> Iterator[Garbage]:
     # An unfinished step may yet find its result here, and a setting may have been changed by mistake.
     unfinished = {step.shelf for name, step in plan.steps.items() if name not in plan.done}
     planned = {step.shelf for step in plan.steps.values()}
+    inherited = {(step.shelf, step.inherited) for step in plan.run.fork.steps} if plan.run.fork else set()
     for shelf in shelves:
-        for key in store.keys(shelf):
+        for key in (key for key in store.keys(shelf) if (shelf, key) not in inherited):
             if (shelf, key) in current or shelf in unfinished or (unfinished and shelf not in planned):
-                yield from _within_key(store, shelf, key)
+                yield from _within_key(store, shelf, key, may_resume=store.find(shelf, key) is None)
             else:
                 yield Garbage(
                     store.root / key_folder(shelf, key), _STALE, partial(_remove_key, store, shelf, key)
                 )
-    if (mail := store.root / MAIL_FOLDER).children():
-        yield Garbage(mail, _UNFINISHED, mail.remove)
+    yield from (Garbage(mailbox, _UNFINISHED, mailbox.remove) for mailbox in _mailboxes(store))
 
 
 def _extended(plan: Plan, shelves: list[str]) -> Plan:
@@ -105,15 +113,16 @@ def _extended(plan: Plan, shelves: list[str]) -> Plan:
     return Plan(dataclasses.replace(plan.run, config=config.model_copy(update=longer)))
 
 
-def _within_key(store: Store, shelf: str, key: str) -> Iterator[Garbage]:
+def _within_key(store: Store, shelf: str, key: str, may_resume: bool = True) -> Iterator[Garbage]:
     children = (store.root / key_folder(shelf, key)).children()
     attempts = store.attempts(shelf, key) if children else []
-    if attempts and attempts[-1] is None:  # the damaged manifest may yet be put back
+    has_gap = sum(child.name.startswith("manifest-") for child in children) > len(attempts)
+    if has_gap or (attempts and attempts[-1] is None):  # the manifest may yet be put back
         return
     owners = [manifest.prefix.rpartition("/")[2] if manifest else None for manifest in attempts]
     for child in children:
         owner = child.name.partition(".")[0]
-        if child.name == f"{SAVES}-{len(attempts)}":
+        if may_resume and child.name == f"{SAVES}-{len(attempts)}":
             continue
         if not (child.name.startswith("manifest-") or owner in owners[-1:]):
             yield Garbage(child, _REPLACED if owner in owners else _UNFINISHED, child.remove)

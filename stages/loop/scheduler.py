@@ -116,15 +116,15 @@ class Scheduler:
     def _take_result(self, task: Task) -> bool:
         """False if the task has committed nothing."""
         attempts = self.plan.run.store.attempts(task.step.shelf, task.key)
-        if len(attempts) <= task.attempt or attempts[-1] is None:
+        if len(attempts) <= task.attempt or (made := attempts[task.attempt]) is None:
             return False
-        self._made.add(attempts[-1].prefix)
+        self._made.add(made.prefix)
         self.goal.forced.discard(task.step.name)
         if task.attempt:
             self.plan.reload()
         else:
             self.plan.refresh()
-        self.observer.finished(task.step, attempts[-1])
+        self.observer.finished(task.step, made)
         return True
 
     def _recover(self, worker: LocalWorker, failure: Failure) -> None:

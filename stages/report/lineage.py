@@ -20,12 +20,10 @@ def lineage(plan: Plan, policy: str | None) -> dict[str, Any]:
             f"{plan.run.store.root} has no policy {version}; the last that it has made is {made}."
         )
     pin = plan.run.pins[config.model]
-    prepared = plan.done.get("prepare/train")
     return {
         "run_dir": str(plan.run.store.root),
         "policy": version,
         "model": {"source": config.model, "digest": pin.digest, "folder": pin.folder},
-        "data": {"source": config.data.train, "digest": prepared and prepared.settings["source"]},
         "fork": fork and fork.model_dump(include={"parent", "iteration", "replay"}),
         "iterations": [_iteration(plan, index) for index in range(version)],
     }
@@ -40,8 +38,12 @@ def _iteration(plan: Plan, index: int) -> dict[str, Any]:
         if step.iteration == index and step.name in plan.done
     ]
     samples = next(made for made in own if made.name in (f"generate/{index}", f"slice/{index}"))
+    prepared, fork = plan.run.store.find("prepare/train", samples.inputs["prompts"].key), plan.run.fork
+    data = prepared.settings["source"] if prepared else ""
+    pins = (fork.pins if fork else {}) | plan.run.pins
     return {
         "index": index,
+        "data": {"source": next((name for name in pins if pins[name].digest == data), None), "digest": data},
         "policy": index + 1,
         "digest": trained.digest_of("policy/"),
         "path": str(plan.run.store.root / trained.prefix),
@@ -49,7 +51,7 @@ def _iteration(plan: Plan, index: int) -> dict[str, Any]:
         "inherited": plan.steps[name].inherited is not None,
         "sampled_by": samples.settings.get("policy_version"),
         "samples": samples.rows.kept,
-        "off_policy": trained.summary.get("off_policy", False),
+        "off_policy": fork is not None and index in fork.off_policy,
         "optimizer_steps": trained.summary["steps"],
         "settings": {name: trained.settings[name] for name in ("algorithm", *trained.keyed)},
         "scorers": {
@@ -72,7 +74,6 @@ def lineage_lines(found: dict[str, Any]) -> Iterator[str]:
     yield f"Policy {found['policy']} of {found['run_dir']}"
     if fork:
         yield describe_fork(fork)
-    yield f"data      {(found['data']['digest'] or '')[:12]:<12}  {found['data']['source']}"
     yield f"policy 0  {model['digest'][:12]}  {model['source']}"
     earlier: dict[str, Any] = {}
     for one in found["iterations"]:
@@ -86,6 +87,7 @@ def lineage_lines(found: dict[str, Any]) -> Iterator[str]:
             f"{one['samples']} {origin}"
         ) + f" ({', '.join(remarks)})" * bool(remarks)
         now = {name: value for name, value in one["settings"].items() if name != "model" and value != []}
+        now["data"] = f"{one['data']['source'] or 'an earlier file'} ({one['data']['digest'][:12]})"
         now |= {f"scorer {name}": content[:12] for name, content in one["scorers"].items()}
         changes = [f"{name} = {value}" for name, value in now.items() if earlier.get(name) != value]
         changes += [

@@ -12,7 +12,7 @@ from stages.core.activity import Activity
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
 from stages.core.step import Step
-from stages.core.work import Work
+from stages.core.work import Work, is_lost
 from stages.report.dry_run import explain_restoring
 from stages.report.lines import describe, label
 
@@ -76,15 +76,16 @@ class ProgressDisplay:
         for name in new:
             self._said.add(plan.done[name].prefix)
             self.say(f"{plan.steps[name].title} is made again: {explain_restoring(plan, work, name)}")
-        if new:
-            self.say(
-                "If that comes out differently, as it can on a GPU, what was made from it is redone too."
-            )
-        for name, step in plan.steps.items() if plan.run.fork else ():
-            if step.inherited and name in plan.done and plan.damaged(name) and name not in self._said:
+        for name in plan.done:
+            if (
+                plan.damaged(name)
+                and name not in work.todo
+                and name not in self._said
+                and is_lost(plan, name)
+            ):
                 self._said.add(name)
                 file = plan.run.store.root / plan.done[name].prefix / plan.damaged(name)[0]
-                self.say(f"warning: {file} is damaged. It is inherited, so it cannot be made again here.")
+                self.say(f"warning: {file} is damaged, and cannot be made again. No step needs it.")
 
     def say(self, line: str) -> None:
         self._print(Text(line, "yellow" if line.startswith("warning") else "cyan"))

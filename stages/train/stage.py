@@ -96,7 +96,8 @@ class TrainStage(Stage):
     def _train(self, job: Job) -> None:
         iteration = job.step.iteration
         assert iteration is not None
-        trainer = self.holdings.trainer_after(job.inputs.get("previous"), trains=True)
+        has_state = not iteration or job.step.needs["previous"].lineage
+        trainer = self.holdings.trainer_after(job.inputs.get("previous"), trains=has_state)
         if self.is_leader:
             require_space(job, trainer)
         job.note("path", trainer.runner.path)
@@ -114,7 +115,7 @@ class TrainStage(Stage):
             examples = []
 
         with self.holdings.training_towards(self.ranks.gather(job.draft.prefix)[0]):
-            if iteration and self.config.state == "reset":
+            if iteration and (self.config.state == "reset" or not has_state):
                 trainer.reset_optimizer()
             job.progress(0, total := trainer.steps_for(examples))
             snapshots = Snapshots(job, trainer)
@@ -142,7 +143,7 @@ class TrainStage(Stage):
         ):
             if figure and metrics and figure in metrics[0]:
                 job.summary[name] = fmean(figures[figure] for figures in metrics)
-        if self.run.config.is_online:
+        if self.run.config.trains_policy:  # a fork of an offline run may sample from it
             if examples:
                 tokens = [*examples[-1].prompt, *examples[-1].responses[0].token_ids]
             else:
