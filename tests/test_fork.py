@@ -155,6 +155,17 @@ def test_an_offline_run_can_be_forked_into_an_online_one(baton):
     assert plain.largest_gap(plain.load(policy_folder(baton.plan(), 1)), rows(child, "rollouts", 1)) < 1e-4
     sources = [one["data"]["source"] for one in json.loads(baton("lineage", "child", "--json"))["iterations"]]
     assert [source.rpartition("/")[2] for source in sources] == ["pairs.jsonl", "train.jsonl"]
+    for what in ("prompts", "rollouts", "pairs"):
+        assert rows(child, what, 0) == rows(baton.plan(), what, 0)
+
+
+def test_an_online_run_can_be_forked_into_an_offline_one(baton):
+    baton.run()
+    baton("fork", "run", "child", "--iteration", 1, "iterations=2", *OFFLINE, "data.prompts_per_iteration=8")
+    child = baton.plan("child")
+    assert baton.made[-1] == "train/1" and len(rows(child, "pairs", 1)) == 8
+    for what in ("prompts", "rollouts", "scores", "pairs"):
+        assert rows(child, what, 0) == rows(baton.plan(), what, 0)
 
 
 @pytest.mark.parametrize("change", ["generate.temperature=0.3", "data.train=eval.jsonl"])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stages.core.config import GenerateConfig
-from stages.core.errors import InputError
+from stages.core.errors import InputError, StageError
 from stages.core.fork import PARENTS_PROMPTS, UNFINISHED_FORK_FILE, Fork, ForkRequest
 from stages.core.location import Location
 from stages.core.lock import LEASE_FOLDER, LOCK_FILE, locked
@@ -40,7 +40,8 @@ def existing_fork(request: ForkRequest, target: str) -> bool:
         root.is_local and Path(root.path).is_file()
     ):
         raise InputError(
-            f"{target} exists, and is not this fork. Give the new run a new name, or change that one with `baton run`."
+            f"{target} exists, and is not this fork. "
+            "Give the new run a new name, or change that one with `baton run`."
         )
     return False
 

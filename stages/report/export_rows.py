@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-from stages.core.config import Config
 from stages.core.errors import InputError
 from stages.core.fork import PARENTS_PROMPTS
 from stages.core.manifest import Manifest
@@ -51,7 +50,8 @@ def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None)
     if what == "prompts" and iteration is None:
         return [_prompt(row) for row in prompts]
 
-    if what in _BUILT and config.build is None and config.shape in ("prompts", "completions"):
+    is_unbuilt = config.build is None and config.shape in ("prompts", "completions")
+    if what in _BUILT and is_unbuilt and not plan.run.fork:
         raise InputError("This run has no build step.")
     inherited = (made for name, made in plan.done.items() if name.startswith(PARENTS_PROMPTS))
     earlier = [row for made in inherited for row in PROMPTS.rows(store, made)]
@@ -62,18 +62,18 @@ def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None)
         return [_steps(row, texts) for row in STEP_SCORES.rows(store, finished(plan, "validate", policy))]
     if held_out and config.evaluates_by_loss:
         policy = 0  # every policy is measured on the same responses
-    manifest = finished(plan, _made_by(config, what, held_out), policy if held_out else iteration)
+    manifest = finished(plan, _made_by(plan, what, iteration, held_out), policy if held_out else iteration)
     index = int(manifest.name.rpartition("/")[2])
 
     if what in _BUILT and not manifest.files_under(f"{what}-"):
         raise InputError(f"Iteration {index} has no {what}: it trained with another algorithm.")
     # In a fork, an inherited iteration may have had other data and another seed.
-    sampled = plan.done.get(samples_step(config, index, held_out))
+    sampled = plan.done.get(_samples(plan, index, held_out))
     if sampled and not held_out:
         prepared = store.find(prepared.name, sampled.inputs["prompts"].key) or prepared
 
     def rollouts(of: int) -> list[Row]:
-        rows = ROLLOUTS.rows(store, plan.done[samples_step(config, of, held_out)])
+        rows = ROLLOUTS.rows(store, plan.done[_samples(plan, of, held_out)])
         fork = plan.run.fork
         mark = {"off_policy": not held_out and of in fork.off_policy} if fork and fork.off_policy else {}
         return [row | {"prompt": texts[row["prompt_id"]]} | mark for row in rows]
@@ -111,11 +111,20 @@ def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None)
     return METRICS.rows(store, manifest)
 
 
-def _made_by(config: Config, what: str, held_out: bool) -> str:
+def _made_by(plan: Plan, what: str, iteration: int | None, held_out: bool) -> str:
     if what in ("scores", "metrics"):
         return {"scores": "eval-score" if held_out else "score", "metrics": "train"}[what]
-    step = built_step if what in _BUILT else samples_step
-    return step(config, 0, held_out).rpartition("/")[0]
+    if not held_out:
+        # A fork may sample where its parent read stored responses, or the other way round.
+        for kind in ("build" if what in _BUILT else "generate", "slice"):
+            if (step := plan.steps.get(f"{kind}/{iteration}")) and step.inherited:
+                return kind
+    name = (built_step if what in _BUILT else samples_step)(plan.run.config, 0, held_out)
+    return name.rpartition("/")[0]
+
+
+def _samples(plan: Plan, index: int, held_out: bool) -> str:
+    return f"{_made_by(plan, 'rollouts', index, held_out)}/{index}"
 
 
 def _steps(row: Row, texts: Row) -> Row:

@@ -20,7 +20,9 @@ def install(folder, role):
     state = {"changes": 0, "is_busy": False, "after_commit": None}
 
     def die(point, event):
-        (folder / f"fired-{point['number']}").write_text(f"{role} {point['when']} {event}")
+        # Another point's kill may come between creating a file and writing it.
+        (draft := folder / f"draft-{point['number']}").write_text(f"{role} {point['when']} {event}")
+        draft.rename(folder / f"fired-{point['number']}")
         os.kill(os.getpid(), signal.SIGKILL)
 
     def at(event, is_commit):
