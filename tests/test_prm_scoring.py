@@ -148,6 +148,20 @@ def test_a_layout_must_be_known_and_known_once(project, prm):
         project.run(*prm, "score.scorers.0.model=policy")
 
 
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('{"marker": ".", "go', r"prm\.json is not JSON"),
+        ('{"head": "other"}', r"prm\.json: head: Input should be"),
+        ('{"format_version": 99, "head": "other"}', r"prm\.json has format version 99"),
+    ],
+)
+def test_a_layout_that_cannot_be_read_is_named_and_no_preset_takes_its_place(project, prm, text, said):
+    project.write("prm/prm.json", text)
+    with pytest.raises(InputError, match=said):
+        project.run(*prm, "score.scorers.0.preset=versaprm")
+
+
 def test_steps_are_stored_and_reduced_for_pairs_winners_and_advantages_without_rescoring(project, prm):
     assert [REDUCTIONS[name]([0.9, 0.2, 0.8]) for name in ("min", "product", "last")] == pytest.approx(
         [0.2, 0.144, 0.8]

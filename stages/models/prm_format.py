@@ -1,14 +1,16 @@
 """How a process reward model's input is laid out. Steps' positions are recorded here, never searched for."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from stages.core.errors import InputError
-from stages.core.manifest import FORMAT_VERSION, parse_record
+from stages.core.manifest import FORMAT_VERSION, check_format_version
+from stages.core.text import decode_text
 from stages.models.tokenizer import (
     Prompt,
     as_messages,
@@ -37,8 +39,19 @@ class PrmFormat(BaseModel):
 
     @classmethod
     def saved_in(cls, folder: Path) -> "PrmFormat | None":
-        file = folder / FORMAT_FILE
-        return parse_record(cls, file.read_bytes(), str(file)) if file.exists() else None
+        """It travels with the model and may be edited, so unlike a run's records it has no checksum."""
+        if not (file := folder / FORMAT_FILE).exists():
+            return None
+        try:
+            values = json.loads(decode_text(file.read_bytes(), str(file)))
+            if isinstance(values, dict) and isinstance(version := values.get("format_version"), int):
+                check_format_version(version, str(file))
+            return cls.model_validate(values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise InputError(": ".join(map(str, (file, *fault["loc"], fault["msg"])))) from None
+        except ValueError as error:
+            raise InputError(f"{file} is not JSON: {error}") from None
 
 
 PRESETS = {
