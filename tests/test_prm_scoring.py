@@ -186,7 +186,7 @@ def test_steps_are_stored_and_reduced_for_pairs_winners_and_advantages_without_r
 def test_ppo_takes_each_steps_reward_at_that_steps_last_policy_token(project, prm, monkeypatch):
     seen, step = [], Trainer.step
     monkeypatch.setattr(
-        Trainer, "step", lambda self, batch, rate: seen.extend(batch) or step(self, batch, rate)
+        Trainer, "step", lambda self, batch, *rest: seen.extend(batch) or step(self, batch, *rest)
     )
     scorers = (
         "score.scorers=[{kind: prm, model: prm, weight: 2}, {kind: python, function: 'rewards.py:vowels'}]"
