@@ -8,7 +8,7 @@ import torch
 
 from stages.core.processes import disable_telemetry
 from stages.generate.transformers_engine import TransformersEngine
-from tests.support import tiny
+from tests.support import services, tiny
 from tests.support.in_process import Commands
 from tests.support.project import CHECKOUT, Project
 
@@ -20,13 +20,20 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def lacking(marker):
+    library = {"slurm": "submitit", "s3": "s3fs"}.get(marker, marker)
+    if importlib.util.find_spec(library) is None:
+        return f"{library} is not installed"
+    return {"slurm": services.lacking_for_slurm, "s3": services.lacking_for_s3}.get(marker, lambda: None)()
+
+
 def pytest_runtest_setup(item):
     gc.freeze()  # or every collection walks through all that the libraries have loaded
-    for library in ("vllm", "deepspeed"):
-        if item.get_closest_marker(library) and importlib.util.find_spec(library) is None:
+    for marker in ("vllm", "deepspeed", "slurm", "s3"):
+        if item.get_closest_marker(marker) and (why := lacking(marker)):
             if os.environ.get("CI"):
-                pytest.fail(f"{library} is not installed, and CI must run its tests")
-            pytest.skip(f"{library} is not installed")
+                pytest.fail(f"{why}, and CI must run the {marker} tests")
+            pytest.skip(f"no {marker} tests: {why}")
 
 
 @pytest.fixture(autouse=True)

@@ -39,6 +39,7 @@ BASE = {
 # Between them, these hold every kind of section, and allow every setting a second value.
 CONFIGS = [
     *(BASE | {"train": {"algorithm": name, "lora": {}, "schedule_iterations": 9}} for name in ALGORITHMS),
+    *(BASE | {"train": {"algorithm": name, "processes": 3}} for name in ALGORITHMS),
     BASE | {"train": {"loss": "simpo"}, "data": {"train": "train.jsonl", "eval_share": 0.1}},
     BASE | {"train": {}, "score": {"scorers": [IMPLICIT, SCORERS[0]]}},
     BASE | {"generate": {"engine": "server", "server": SERVER}},
@@ -110,7 +111,7 @@ def with_other_values(values, path, section, name):
     for value in (value for value in literals + VALUES if value != getattr(section, name)):
         changed = node = copy.deepcopy(values)
         for part in path:
-            node = node[part]
+            node = node[part] if isinstance(part, int) else node.setdefault(part, {})
         node[name] = value
         try:
             Config.model_validate(changed)

@@ -62,6 +62,12 @@ class Crew:
             worker.send(REST)
         self.holds_gpu = False
 
+    def dismiss(self) -> None:
+        for worker in self:
+            worker.ask_to_stop()
+        for worker in self:
+            worker.stop()
+
     def lose(self, worker: Worker) -> None:
         """The step is handed out again when the others have finished, and what they saved is reused."""
         self._shared = None

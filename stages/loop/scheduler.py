@@ -85,8 +85,7 @@ class Scheduler:
         for stage in [
             stage for stage, crew in self.crews.items() if stage not in stages and not crew.is_busy
         ]:
-            for worker in self.crews[stage]:
-                worker.stop()
+            self.crews[stage].dismiss()
             del self.crews[stage]
         # All at once, so that they load side by side and a bad scorer fails before any sampling.
         for stage in stages:

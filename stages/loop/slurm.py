@@ -193,7 +193,7 @@ class JobWorker(Worker):
 
     def _wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self.is_training and self._has_started() and time.monotonic() < deadline:
+        while self._has_started() and time.monotonic() < deadline:
             time.sleep(0.2)
 
     def _end(self) -> None:

@@ -73,6 +73,9 @@ class Project:
         (self.folder / name).write_text(text)
         return self.folder / name
 
+    def read_json(self, name):
+        return json.loads((self.folder / name).read_text())
+
     def write_rows(self, name, rows):
         return self.write(name, "".join(json.dumps(row) + "\n" for row in rows))
 

@@ -15,7 +15,7 @@ class LauncherConfig(Section):
     stop_seconds: NonNegativeFloat = 300.0
     slurm: SlurmConfig = SlurmConfig()
     in_allocation: bool = False
-    orphan_seconds: Annotated[float, Field(ge=10)] = 600.0
+    orphan_seconds: Annotated[float, Field(ge=3)] = 600.0
     folder: PathOrUrl | None = None
 
     @model_validator(mode="after")
