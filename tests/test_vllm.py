@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from stages.core.placement import TAKES_TURNS
 from stages.generate import vllm_engine
 from stages.generate.vllm_engine import VllmEngine
 from tests.support import plain
@@ -46,3 +47,28 @@ def test_the_probe_catches_a_stale_tied_head(project, monkeypatch):
 def test_the_memory_share_reaches_vllm_on_a_gpu(model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert VllmEngine(model, torch.bfloat16, 0.45, False).arguments["gpu_memory_utilization"] == 0.45
+
+
+def test_on_a_shared_gpu_vllm_is_started_able_to_sleep(model, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert not VllmEngine(model, torch.bfloat16, 0.8, False).arguments["enable_sleep_mode"]
+    monkeypatch.setenv(TAKES_TURNS, "1")
+    assert VllmEngine(model, torch.bfloat16, 0.8, False).arguments["enable_sleep_mode"]
+
+
+def test_over_two_ranks_and_after_sleeping_it_serves_each_new_policy(project, baton, monkeypatch):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("needs two GPUs, or none")
+    sleep, sizes = VllmEngine.sleep, []
+
+    def sleeping(engine):
+        sleep(engine)
+        assert engine.llm.llm_engine.is_sleeping()
+        sizes.append(engine.llm.llm_engine.vllm_config.parallel_config.tensor_parallel_size)
+
+    monkeypatch.setattr(VllmEngine, "sleep", sleeping)
+    monkeypatch.setattr("stages.loop.launcher.visible_gpus", lambda: ["0", "1"])
+    baton.run("generate.engine=vllm", "generate.tensor_parallel=2", "iterations=2", "launcher.retries=0")
+    plan = baton.plan()
+    assert sizes == [2] and "swap" not in plan.done["generate/1"].warnings
+    assert plain.largest_gap(plain.load(policy_folder(plan, 1)), rows(plan, "rollouts", 1)) < 1e-4

@@ -73,7 +73,7 @@ class VllmEngine:
     def close(self) -> None:
         if self.llm is not None:
             self.llm.llm_engine.engine_core.shutdown()
-            self.llm = self._adapter = None
+            self.llm, self._adapter, self._is_asleep = None, None, False
             gc.collect()
             torch.cuda.empty_cache()
 

@@ -28,6 +28,7 @@ _KINDS: dict[str, FailureKind] = {
     "PREEMPTED": "preempted",
     "NODE_FAIL": "preempted",
 }
+_FINDING_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 # No amount of waiting cures these.
 _HOPELESS = ("PartitionConfig", "PartitionTimeLimit", "BadConstraints", "InvalidAccount", "InvalidQOS")
 
@@ -170,7 +171,10 @@ class JobWorker(Worker):
         )
         job = WorkerJob(self.command, SPIN_LESS | _environment(self), str(self.log_file))
         try:
-            with submitit.helpers.clean_env():  # the orchestrator may be in a job itself
+            # The orchestrator may be in a job itself, whose shape and GPUs must not pass to this one.
+            cluster = {name: os.environ[name] for name in _FINDING_THE_CLUSTER if name in os.environ}
+            with submitit.helpers.clean_env(["CUDA_VISIBLE_DEVICES"]):
+                os.environ.update(cluster)
                 number = executor.submit(job).job_id
         except submitit.core.utils.FailedJobError as error:
             raise InputError(f"Slurm refused the {self.stage} worker's job: {str(error).strip()}") from None

@@ -20,6 +20,8 @@ _OWNED = {
     "gradient_predivide_factor": "nothing",
     "prescale_gradients": "nothing",
 }
+# Hugging Face's examples name these with every parameter `auto`, to be filled in from the trainer.
+_LEFT_OPEN = {"optimizer": ("AdamW",), "scheduler": ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")}
 
 
 def read_deepspeed(value: Any, info: ValidationInfo) -> Any:
@@ -37,7 +39,10 @@ def read_deepspeed(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, dict):
         raise ValueError("must be a JSON file that holds an object, or such settings in place")
     settings = _without_auto(value)
-    for name in _OWNED.keys() & settings.keys():
+    for name, types in _LEFT_OPEN.items():
+        if any(settings.get(name) == {"type": kind, "params": {}} for kind in types):
+            del settings[name]
+    for name in sorted(_OWNED.keys() & settings.keys()):
         raise ValueError(f"remove {name!r}; in its place Baton takes {_OWNED[name]}")
     for name in ("zero_optimization", "bf16", "fp16", "amp", "torch_autocast"):
         if not isinstance(settings.get(name, {}), dict):

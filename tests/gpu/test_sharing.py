@@ -1,0 +1,67 @@
+"""Stages that take turns on one CUDA device, and offloading from it."""
+
+import pytest
+import torch
+
+from stages.core.job import execute
+from stages.core.placement import TAKES_TURNS
+from stages.core.worker import create_stage
+from tests.support import plain
+from tests.support.project import OFFLINE, policy_folder, rows, weights
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+# A large epsilon, because Adam blows up rounding noise in gradients near zero.
+EXACT = "train.adam_epsilon=1e-3"
+
+
+def on_device():
+    torch._C._cuda_clearCublasWorkspaces()
+    return torch.cuda.memory_allocated()
+
+
+def test_a_resting_stage_holds_nothing_on_the_device_and_goes_on_as_before(project, classifier):
+    options = (EXACT, "iterations=2", f"score.scorers=[{{kind: reward_model, model: {classifier}}}]")
+    unshared, plan, stages = project.run(*options, "run_dir=unshared"), project.plan(*options), {}
+    before = on_device()
+    model_bytes = sum(weight.nbytes for weight in weights(unshared, 0).values())
+    for name, step in plan.steps.items():
+        stages[step.stage] = stages.get(step.stage) or create_stage(step.stage, plan.run)
+        execute(stages[step.stage], plan.next_attempt(name))
+        stages[step.stage].rest()
+        assert on_device() - before < model_bytes / 2, name
+        plan.refresh()
+    torch.testing.assert_close(weights(plan, 2), weights(unshared, 2), atol=1e-4, rtol=0)
+
+
+@pytest.mark.vllm
+def test_sleeping_vllm_gives_its_cache_back(project, monkeypatch):
+    monkeypatch.setenv(TAKES_TURNS, "1")
+    plan = project.run("generate.engine=vllm", until="prepare/train")
+    stage = create_stage("generate", plan.run)
+    execute(stage, plan.next_attempt("generate/0"))
+    awake, total = torch.cuda.mem_get_info()
+    stage.rest()
+    asleep = torch.cuda.mem_get_info()[0]
+    stage.server.engine.close()
+    assert awake < total / 2 < asleep
+
+
+@pytest.mark.vllm
+@pytest.mark.deepspeed
+def test_vllm_and_deepspeed_share_one_gpu(project, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    options = ("generate.engine=vllm", "train.zero_stage=2", "iterations=3")
+    assert "(in turns)" in project.baton("run", "pipeline.yaml", *options)
+    plan = project.plan(*options)
+    assert plain.largest_gap(plain.load(policy_folder(plan, 2)), rows(plan, "rollouts", 2)) < 1e-2
+
+
+@pytest.mark.deepspeed
+@pytest.mark.parametrize("offload", ["optimizer", "all"])
+def test_offloading_gives_the_same_policy(project, offload):
+    single = project.run(*OFFLINE, EXACT, "run_dir=single")
+    project.baton("run", "pipeline.yaml", *OFFLINE, EXACT, f"train.offload={offload}")
+    torch.testing.assert_close(
+        weights(project.plan(*OFFLINE, EXACT), 1), weights(single, 1), atol=1e-4, rtol=0
+    )
