@@ -11,11 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from stages.core.errors import StageError
 from stages.core.location import Location
 from stages.core.lock import locked
-from stages.core.plan import Plan
-from stages.core.run import Run
 from stages.core.store import Draft, Store
 from tests.support.project import STORED, digests, rows, wait_for, weights
 from tests.support.services import ObjectStore
@@ -60,31 +57,33 @@ def url(server, monkeypatch):
 
 
 def test_a_run_survives_a_restart_of_the_server_and_resumes_from_its_url_on_an_empty_disk(
-    project, server, url, tmp_path, monkeypatch
+    project, baton, server, url, tmp_path, monkeypatch
 ):
     shutil.copytree(project.model, project.folder / "model")
     options = ("model=model", "generate.shard_size=4")
-    local = project.run(*options, "iterations=3")
-    expected = digests(local), weights(local, 3)
+    local = project.run(*options, "iterations=2")
+    expected = digests(local), weights(local, 2)
     store = Store(Location.parse(url))
-    with project.start(*options, "iterations=2", f"run_dir={url}") as baton:
-        wait_for(lambda: store.has_any("generate/0") or baton.poll() is not None)
-        server.close()
-        shutil.rmtree(tmp_path / "cache/artifacts", ignore_errors=True)
-        assert any("trying again" in line for line in baton.stdout)
-        server.start()
-        output = baton.communicate(timeout=400)[0]
-    assert baton.returncode == 0, output
+    with project.start(*options, f"run_dir={url}") as process:
+        try:
+            wait_for(lambda: store.has_any("generate/0") or process.poll() is not None)
+            server.close()
+            assert any("trying again" in line for line in process.stdout)
+            server.start()
+            output = process.communicate(timeout=400)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 0 and "Starting it again" not in output, output
 
     # The config, the data, the model and the reward function go with the cache.
+    monkeypatch.chdir(tmp_path)
     for folder in (project.folder, tmp_path / "cache"):
         shutil.rmtree(folder)
-    project.folder.mkdir()
-    assert "14 of 19 steps are done" in project.baton("run", url, "iterations=3")
-    plan = Plan(Run.open(url))
-    assert digests(plan) == expected[0]
-    torch.testing.assert_close(weights(plan, 3), expected[1], atol=0, rtol=0)
-    stored = [store.root.fs.cat_file(path) for path in store.root.fs.find(store.root.path)]
+    baton("run", url, "iterations=2")
+    plan = baton.plan(url)
+    assert baton.made[0] == "generate/1" and digests(plan) == expected[0]
+    torch.testing.assert_close(weights(plan, 2), expected[1], atol=0, rtol=0)
+    stored = store.root.fs.cat(store.root.fs.find(store.root.path)).values()
     assert not any(server.environment["AWS_SECRET_ACCESS_KEY"].encode() in data for data in stored)
 
 
@@ -129,14 +128,14 @@ def test_an_upload_that_stopped_half_way_is_no_artifact_and_one_that_was_cut_sho
 
     def breaking(draft, path):
         if path.parent.name == "state":
-            raise ConnectionError("the upload broke")
+            raise KeyboardInterrupt
         return seal_file(draft, path)
 
-    options = (*STORED, f"run_dir={url}", "launcher.retries=0")
-    with monkeypatch.context() as patch, pytest.raises(StageError, match="the upload broke"):
+    options = (*STORED, f"run_dir={url}")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Draft, "_seal_file", breaking)
         patch.setattr(Draft, "discard", lambda draft: None)  # as when the machine is lost
-        baton.run(*options)
+        project.run(*options)
     root = Location.parse(url)
     assert any(path.endswith("policy/model.safetensors") for path in root.fs.find(root.path))
     assert "train/0" not in baton.plan(url).done

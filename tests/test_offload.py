@@ -8,8 +8,10 @@ import pytest
 from stages.core.config_file import load_config
 from stages.core.errors import InputError
 from stages.core.processes import run_ranks
+from stages.train.backends.single import SingleDevice
 from stages.train.ranks import Ranks
 from tests.support.gradients import make_config
+from tests.support.project import digests
 
 
 @pytest.mark.deepspeed
@@ -65,3 +67,14 @@ def test_settings_that_deepspeed_would_refuse_are_named(model, own, said):
 
     with pytest.raises(InputError, match=said):
         _settings(make_config(model, deepspeed=own).train, Ranks())
+
+
+def test_a_trainer_that_cannot_leave_the_gpu_is_dropped_and_comes_back_from_its_checkpoint(
+    project, baton, monkeypatch
+):
+    unshared, built, build = project.run("iterations=2", "run_dir=unshared"), [], SingleDevice.__init__
+    monkeypatch.setattr(SingleDevice, "park", lambda self: False)
+    monkeypatch.setattr(SingleDevice, "__init__", lambda *given: built.append(build(*given)))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    baton.run("iterations=2")
+    assert len(built) == 2 and digests(baton.plan()) == digests(unshared)

@@ -138,7 +138,8 @@ def test_with_one_gpu_each_stage_takes_it_in_turn_from_its_own_interpreter(proje
     project.baton(
         "run", "pipeline.yaml", "iterations=2", *sampler, "train.python=./trainer", "train.threads=1"
     )
-    assert (project.folder / "sampler.seen").read_text() == "stages.generate 3 1 s\n"
+    seen = sorted((project.folder / "sampler.seen").read_text().splitlines())
+    assert seen == ["stages.generate 3 1 s", "stages.prepare  1 s"]
     assert (project.folder / "trainer.seen").read_text() == "stages.train 3 1 \n"
     for log in ("generate.log", "train.log"):
         assert (project.folder / "run/logs" / log).read_text().count("gave its GPU memory back") == 1

@@ -76,6 +76,9 @@ class Holdings:
             self._is_parked = self._trainer.backend.park()
             if not self._is_parked:
                 self._drop_trainer()
+        if self._initial is not None:
+            self._initial = None
+            gc.collect()
         torch.cuda.empty_cache()
 
     def wake(self) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from stages.core.processes import import_for_good
 from stages.train.ranks import Ranks
 from tests.support import tiny
 from tests.support.gradients import UNEVEN, assert_equals_plain_dpo, make_config, make_examples, make_trainer
@@ -25,8 +26,9 @@ def assert_parking_changes_nothing(folder, **train):
 
 
 if __name__ == "__main__":
+    import_for_good("stages.train.backends.zero")
     folder, scratch = Path(sys.argv[1]), Path(sys.argv[2])
-    for stage, offload in ((1, "optimizer"), (2, "optimizer"), (3, "optimizer"), (3, "all")):
+    for stage, offload in ((1, "optimizer"), (2, "optimizer"), (3, "all")):
         placement = {"processes": 2, "zero_stage": stage, "offload": offload}
         engine = assert_equals_plain_dpo(
             folder, micro_batch_tokens=1, max_grad_norm=0.05, **placement
@@ -37,7 +39,19 @@ if __name__ == "__main__":
     own = {"zero_optimization": {"stage": 1, "reduce_bucket_size": 777}, "gradient_clipping": "auto"}
     engine = assert_equals_plain_dpo(folder, processes=2, deepspeed=own).backend.engine
     assert (engine.zero_optimization_stage(), engine.zero_reduce_bucket_size()) == (1, 777)
-    for stage in (1, 2, 3):
-        for dtype in ("float32", "bfloat16"):
-            assert_parking_changes_nothing(folder, processes=2, zero_stage=stage, dtype=dtype)
+    for placement in (
+        {"zero_stage": 1, "lora": {}},
+        {"zero_stage": 2, "dtype": "bfloat16", "offload": "optimizer"},
+        {"zero_stage": 3, "dtype": "bfloat16"},
+        {"zero_stage": 3, "offload": "optimizer"},
+    ):
+        assert_parking_changes_nothing(folder, processes=2, **placement)
+    for immovable in (
+        {"zero_stage": 0},
+        {"zero_stage": 1},
+        {"offload": "all"},
+        {"zero_stage": 3, "lora": {}},
+    ):
+        config = make_config(folder, processes=2, dtype="bfloat16", **immovable)
+        assert not make_trainer(folder, config).backend.park()
     (scratch / f"passed-{Ranks().rank}").touch()

@@ -14,7 +14,7 @@ from tests.support.gradients import UNEVEN, assert_equals_plain_dpo, make_config
 
 
 def masters(trainer):
-    return [trainer.backend.read(weight, "master").clone() for weight in trainer.backend.model.parameters()]
+    return [trainer.backend.read(weight, "master").clone() for weight in trainer.parameters.values()]
 
 
 def assert_resumes_exactly(folder, scratch, **train):

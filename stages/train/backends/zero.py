@@ -6,6 +6,7 @@ import deepspeed
 import torch
 from deepspeed import utils as fragments
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum as Offloadable
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
@@ -14,7 +15,15 @@ from stages.core.errors import InputError
 from stages.models.loading import resolve_dtype
 from stages.models.network import Forward, Network, by_response
 from stages.models.parking import Parking
-from stages.train.backends.base import Load, Slot, full_shape, make_adamw, set_learning_rate, zero_loss
+from stages.train.backends.base import (
+    MOMENTS,
+    Load,
+    Slot,
+    full_shape,
+    make_adamw,
+    set_learning_rate,
+    zero_loss,
+)
 from stages.train.ranks import Ranks
 
 # On a CPU, DeepSpeed would spend a minute compiling an all-reduce that only its inference engine calls.
@@ -106,12 +115,27 @@ class Zero:
                 state["step"].fill_(steps)
 
     def park(self) -> bool:
-        offloaded = self.engine.zero_offload_param()
-        if not self.is_sharded or (offloaded and offloaded.device != "none"):
+        engine, optimizer = self.engine, self.engine.optimizer
+        frozen = [weight for weight in self.model.parameters() if not weight.requires_grad]
+        is_zero_3 = engine.zero_optimization_stage() == 3
+        # DeepSpeed moves nothing at stage 0 or at 1 in bf16, and at 3 only if every weight is trained.
+        if (
+            not hasattr(optimizer, "offload_states")
+            or (is_zero_3 and frozen)
+            or _is_on(engine.zero_offload_param())
+        ):
             return False
-        self.engine.offload_states(pin_memory=False)
-        frozen = (weight for weight in self.model.parameters() if not weight.requires_grad)
-        self.parking.park(weight for weight in frozen if not hasattr(weight, "ds_shape"))
+        moved = {Offloadable.lp_params, Offloadable.contiguous_grad_buffer}
+        if not _is_on(engine.zero_offload_optimizer()):  # or fetching would put its parts on the GPU
+            moved |= {Offloadable.lp_grads} if is_zero_3 else set(Offloadable)
+        try:
+            engine.offload_states(moved, pin_memory=False)
+        except NotImplementedError:  # weights of several dtypes
+            return False
+        if is_zero_3:  # which moves the state of its own Adam alone
+            moments = (state[slot] for state in self.optimizer.state.values() for slot in MOMENTS)
+            self.parking.park([*optimizer.fp32_partitioned_groups_flat, *moments])
+        self.parking.park(frozen)
         return True
 
     def fetch(self) -> None:
@@ -170,6 +194,10 @@ def _settings(train: TrainConfig, ranks: Ranks) -> dict[str, Any]:
     except (ValueError, AssertionError) as error:
         raise InputError(f"train.deepspeed: zero_optimization: {error}") from None
     return own
+
+
+def _is_on(offload: Any) -> bool:
+    return offload is not None and offload.device != "none"
 
 
 def _laid_over(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
