@@ -2,11 +2,14 @@
 
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from stages.core import cache
 from stages.core.cache import cache_entry, release
+from stages.core.location import Location
 from tests.support.project import OFFLINE, digests
 
 
@@ -44,3 +47,14 @@ def test_a_remote_run_gives_the_same_result_with_no_room_in_the_cache(project, t
     remote = project.run(*options, f"run_dir=memory://{tmp_path.name}", warm=False)
     assert digests(remote) == digests(local)
     assert 0 < len(list(tmp_path.glob("cache/**/*.safetensors"))) <= 3
+
+
+def test_ranks_that_ask_at_once_download_a_checkpoint_once(project, tmp_path, monkeypatch):
+    plan = project.run(*OFFLINE, f"run_dir=memory://{tmp_path.name}")
+    made, fetched, download = plan.done["train/0"], [], Location.download
+    monkeypatch.setattr(
+        Location, "download", lambda file, to: fetched.append(to) or time.sleep(0.05) or download(file, to)
+    )
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: plan.run.store.local_folder(made, "state"), range(4)))) == 1
+    assert len(fetched) == len(made.files_under("state/"))

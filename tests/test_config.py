@@ -169,3 +169,8 @@ def test_the_manual_names_every_setting():
     schema = Config.model_json_schema()
     keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}
     assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+def test_evaluation_can_be_switched_off_from_the_command_line():
+    config = load_config(CHECKOUT / "pipeline.yaml", ["data.eval=null", "evaluate=null"])
+    assert not config.data.has_held_out and config.evaluate.samples_per_prompt == 1

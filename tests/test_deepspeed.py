@@ -17,14 +17,15 @@ OPTIONS = ("train.adam_epsilon=1e-3", "train.batch_size=3")
 ZERO_3 = ("train.processes=2", "train.zero_stage=3")
 
 
-def test_zero_3_makes_the_one_process_policy_and_either_can_continue_the_other(project):
-    single = project.run(*OPTIONS, "iterations=4", "run_dir=single")
-    project.baton("run", "pipeline.yaml", *OPTIONS, *ZERO_3, "iterations=2")
-    project.run(*OPTIONS, "iterations=4", until="build/3")
-    project.by_hand("train", "--iteration", "3", *OPTIONS, "train.processes=2", "iterations=4")
-    mixed = project.plan(*OPTIONS, "iterations=4")
-    assert ["deepspeed" in mixed.done[f"train/{i}"].libraries for i in (0, 1, 3)] == [True] * 3
-    for iteration in range(4):
+def test_zero_3_makes_the_one_process_policy_and_either_can_continue_the_other(project, monkeypatch):
+    single = project.run(*OPTIONS, "iterations=5", "run_dir=single")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")  # so that it leaves them to the sampler in between
+    assert "(in turns)" in project.baton("run", "pipeline.yaml", *OPTIONS, *ZERO_3, "iterations=3")
+    project.run(*OPTIONS, "iterations=5", until="build/4")
+    project.by_hand("train", "--iteration", "4", *OPTIONS, "train.processes=2", "iterations=5")
+    mixed = project.plan(*OPTIONS, "iterations=5")
+    assert ["deepspeed" in mixed.done[f"train/{i}"].libraries for i in (0, 1, 2, 4)] == [True] * 4
+    for iteration in range(5):
         torch.testing.assert_close(
             weights(mixed, iteration + 1), weights(single, iteration + 1), atol=1e-5, rtol=0
         )
@@ -34,8 +35,8 @@ def test_zero_3_makes_the_one_process_policy_and_either_can_continue_the_other(p
     assert plain.largest_gap(plain.load(policy_folder(mixed, 2)), rows(mixed, "rollouts", 2)) < 1e-4
 
     # A fresh ZeRO-3 trainer makes the same bytes as the warm one did.
-    project.by_hand("train", "--iteration", "1", "--force", *OPTIONS, *ZERO_3, "iterations=4")
-    redone = project.plan(*OPTIONS, "iterations=4")
+    project.by_hand("train", "--iteration", "1", "--force", *OPTIONS, *ZERO_3, "iterations=5")
+    redone = project.plan(*OPTIONS, "iterations=5")
     assert redone.done["train/1"].attempt == 1 and digests(redone) == digests(mixed)
 
 

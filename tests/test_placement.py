@@ -87,7 +87,8 @@ def test_results_do_not_depend_on_the_number_of_workers(project, baton, classifi
     monkeypatch.setattr(
         GenerateStage, "_shard", lambda self, *given: makers.append(self) or shard(self, *given)
     )
-    baton.run(*options, f"generate.workers={workers}", f"score.workers={workers}")
+    output = baton.run(*options, f"generate.workers={workers}", f"score.workers={workers}")
+    assert ("has 3 shards for 5 generate.workers" in output) == (workers == 5)
     plan = baton.plan()
     assert digests(plan) == digests(alone)
     assert all(plan.done[name].rows == made.rows for name, made in alone.done.items())

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import signal
 
 import pytest
@@ -13,18 +14,19 @@ from tests.support.services import slurm_cluster
 pytestmark = pytest.mark.slurm
 
 SLURM = "launcher.kind=slurm"
-# One worker that starts at once, and waits in its reward function while the file `hold` exists.
+# One worker, which waits in the first call of its reward function while the file `hold` exists.
 SCORING = (*STORED, "train=null", SLURM)
 HELD_REWARD = f"""{REWARDS}
 import json, os, pathlib, time
-score = vowels
+plain = vowels
 def vowels(completions, **columns):
     pathlib.Path("environment.json").write_text(json.dumps(dict(os.environ)))
+    is_first = not os.path.exists("calls")
     with open("calls", "a") as calls:
         calls.write(os.environ["SLURM_JOB_ID"] + "\\n")
-    while os.path.exists("hold"):
+    while os.path.exists("hold") and is_first:
         time.sleep(0.05)
-    return score(completions)
+    return plain(completions)
 """
 # Holds each rank before its third step, while the file `hold` exists and it has not been told to stop.
 HELD_TRAINER = """
@@ -180,12 +182,35 @@ def test_a_restarted_orchestrator_adopts_a_job_of_the_same_config_and_replaces_a
     assert project.status()["state"] == "done" and not slurm.jobs()
 
 
-def test_a_job_that_nobody_adopts_commits_its_task_and_ends(project, slurm, hold):
+def test_a_job_that_nobody_adopts_commits_its_task_and_ends_and_the_run_goes_on_without_slurm(
+    project, slurm, hold
+):
     with running(project, *SCORING, "launcher.orphan_seconds=3") as baton:
         (job,) = baton.until(lambda: calls(project))
+    elsewhere = ("env", "PATH=/nowhere", *BATON, "run", "run", "launcher.kind=local")
+    assert "this machine has no `squeue`" in project.command(*elsewhere, code=2)
     hold.unlink()
     wait_for(lambda: slurm.job(job)["JobState"] == "COMPLETED", 60)
-    assert "scorer/0/vowels" in project.plan(*SCORING).done
+    project.command(*elsewhere)
+    assert calls(project) == [job] and project.status()["state"] == "done"
+
+
+def test_a_job_that_could_not_be_cancelled_is_told_to_stop_and_can_still_be_found(
+    project, slurm, hold, monkeypatch
+):
+    (project.folder / "bin").mkdir()
+    project.write("bin/scancel", "#!/bin/sh\nexit 1").chmod(0o755)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(project.folder / "bin"), prepend=":")
+        with running(project, *SCORING, "score.slurm.options.hold=true") as baton:
+            assert any("is waiting: JobHeld" in line for line in baton.stdout)
+            baton.terminate()
+            assert "scancel --name baton-score-0" in baton.finish(143)
+    (job,) = slurm.jobs().values()
+    assert f"stopping Slurm job {job}" in project.baton(
+        "run", "run", "launcher.kind=local", "score.scorers=[{kind: python, function: 'rewards.py:plain'}]"
+    )
+    assert not slurm.jobs()
 
 
 @pytest.mark.parametrize(
@@ -203,7 +228,7 @@ def test_a_job_that_cannot_run_shows_why(project, slurm, setting, code, said):
 
 
 def test_a_job_that_waits_shows_why_and_is_not_taken_for_hung(project, slurm):
-    options = ("launcher={kind: slurm, heartbeat_seconds: 3, retries: 0}", "score.slurm.options.begin=now+6")
+    options = ("launcher.heartbeat_seconds=10", "launcher.retries=0", "score.slurm.options.begin=now+12")
     assert "is waiting: BeginTime" in project.baton("run", "pipeline.yaml", *SCORING, *options)
 
 
@@ -215,3 +240,10 @@ def test_inside_an_allocation_workers_are_its_steps(project, slurm, hold):
     output = project.command(*allocation, *BATON, "run", "pipeline.yaml", *options)
     assert set(calls(project)) == set(re.findall(r"Granted job allocation (\d+)", output))
     assert "SLURM_STEP_ID" in project.read_json("environment.json") and project.status()["state"] == "done"
+
+
+def test_a_step_whose_orchestrator_was_killed_ends_when_the_next_command_starts(project, slurm, hold):
+    start = shlex.join([*BATON, "run", "pipeline.yaml", *SCORING, "launcher.in_allocation=true"])
+    script = f"{start} & until [ -e calls ]; do sleep 0.1; done; kill -9 $!; {start}"
+    project.command("salloc", "--cpus-per-task=2", "sh", "-c", script)
+    assert len(calls(project)) == 2 and project.status()["state"] == "done"

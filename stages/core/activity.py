@@ -15,17 +15,10 @@ from stages.core.location import Location
 from stages.core.plan import Task
 from stages.core.processes import process_exists
 from stages.core.store import Store
+from stages.core.working import work_done
 
 _BEAT_SECONDS = 1.0
 _SILENT_AFTER_SECONDS = 60.0
-
-_work_done = 0
-
-
-def note_work() -> None:
-    """Show that a task is not stalled, where its count of finished things moves too rarely to."""
-    global _work_done
-    _work_done += 1
 
 
 class Activity(BaseModel):
@@ -82,7 +75,7 @@ class Heartbeat:
 
     def _beat(self) -> None:
         while True:
-            self.activity.heartbeat, self.activity.work = time.time(), _work_done
+            self.activity.heartbeat, self.activity.work = time.time(), work_done()
             _write(self._store, self._task, self.activity)
             if self._stop.wait(_BEAT_SECONDS):
                 return

@@ -4,12 +4,18 @@ import contextlib
 import fcntl
 import os
 import shutil
+import socket
+import time
+import uuid
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from stages.core.errors import InputError
+from stages.core.hashing import digest_json
 from stages.core.location import cache_folder
+from stages.core.working import note_work
 
 _LIMIT = "BATON_CACHE_GB"
 _KINDS = ("artifacts", "models", "merged", "drafts")
@@ -31,6 +37,33 @@ def cache_entry(kind: str, name: str, size: int = 0) -> Path:
         release(old)
     _make_room(max(0, size - _size(folder)))
     return folder
+
+
+def draft_folder() -> Path:
+    (folder := cache_entry("drafts", f"{_host()}-{uuid.uuid4().hex}")).mkdir()
+    return folder
+
+
+@contextlib.contextmanager
+def filling(folder: Path) -> Iterator[None]:
+    """Every worker and rank asks for an entry at once, and one is enough to make it."""
+    with folder.with_name(f"{folder.name}.lock").open("a") as lock:
+        with contextlib.suppress(OSError):
+            while not _take(lock):
+                note_work()
+                time.sleep(0.1)
+        yield
+
+
+def _take(lock: IO[str]) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _host() -> str:
+    return digest_json(socket.gethostname())[:8]
 
 
 def release(folder: Path) -> None:
@@ -65,7 +98,9 @@ def _make_room(size: int) -> None:
     sizes = {folder: _size(folder) for folder in used}
     excess = sum(sizes.values()) + size - limit
     for folder in sorted(used, key=used.__getitem__):
-        if (excess > 0 or folder.parent.name == "drafts") and folder not in _held and _evict(folder):
+        # On some shared disks, another node's locks cannot be seen.
+        is_due = folder.name.startswith(_host()) if folder.parent.name == "drafts" else excess > 0
+        if is_due and folder not in _held and _evict(folder):
             excess -= sizes[folder]
 
 
@@ -76,7 +111,7 @@ def _evict(folder: Path) -> bool:
         shutil.rmtree(doomed, ignore_errors=True)
         if folder.exists():
             shutil.rmtree(folder.rename(doomed))
-        for suffix in ("checked", "use"):
+        for suffix in ("checked", "lock", "use"):
             folder.with_name(f"{folder.name}.{suffix}").unlink(missing_ok=True)
         return True
     return False

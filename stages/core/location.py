@@ -16,6 +16,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from stages.core.errors import BatonError, InputError, missing_extra
 from stages.core.remote import PatientFileSystem
+from stages.core.working import note_work
+
+_STALE_READS = 5
 
 
 def cache_folder() -> Path:
@@ -77,6 +80,12 @@ class Location:
         return [self / path.rpartition("/")[2] for path in inside if path != self.path]
 
     def read(self) -> bytes:
+        for _ in range(_STALE_READS):
+            try:
+                return bytes(self.fs.cat_file(self.path))
+            except OSError as error:
+                if error.errno != errno.ESTALE:  # on NFS: another node has just replaced it
+                    raise
         return bytes(self.fs.cat_file(self.path))
 
     def read_if_present(self) -> bytes | None:
@@ -115,6 +124,7 @@ class Location:
         try:
             self.fs.get_file(self.path, str(partial))
             partial.replace(target)
+            note_work()
         finally:
             partial.unlink(missing_ok=True)
 

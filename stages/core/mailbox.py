@@ -43,14 +43,16 @@ class Mailbox:
         return f"{self.address}/run.json"
 
     def start_pulse(self, rank: int) -> None:
-        """Show that this process is alive, for as long as it is, and stop it when the mailbox says so."""
+        """Show that this process is alive, for as long as it is, and stop it when told to or disowned."""
 
         def beat() -> None:
             for count in itertools.count():
                 with contextlib.suppress(OSError):
-                    (self._folder / f"pulse-{rank}").write(str(count).encode())
-                    if (self._folder / "stop").exists():
+                    is_removed = not count % 5 and (self._folder / "run.json").read_if_present() is None
+                    if is_removed or (self._folder / "stop").exists():
                         os.kill(os.getpid(), signal.SIGTERM)
+                    if not is_removed:
+                        (self._folder / f"pulse-{rank}").write(str(count).encode())
                 time.sleep(PULSE_SECONDS)
 
         threading.Thread(target=beat, daemon=True).start()
@@ -68,6 +70,12 @@ class Mailbox:
 
     def attendance(self) -> bytes | None:
         return (self._folder / "attended").read_if_present()
+
+    def count_start(self, point: str) -> int:
+        """How often the worker has started from this point, this time included."""
+        file = self._folder / f"starts-{point}"
+        file.write(marks := (file.read_if_present() or b"") + b".")
+        return len(marks)
 
     def report_ready(self) -> None:
         (self._folder / "ready").write(b"ready")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stages.core.errors import DamageError
+from stages.core.hashing import digest_json
 from stages.core.manifest import FileSet, encode_record, parse_record
 from stages.core.plan import Task
 from stages.core.store import Draft, Store, key_folder
@@ -25,12 +26,26 @@ class Saves:
 
     def read(self, name: str) -> Path | None:
         """The folder that was last saved under `name`, if it is whole."""
-        file = self._store.root / self._prefix / name / "saved.json"
-        saved = parse_record(FileSet, file.read_if_present() or b"", str(file))
-        try:
+        saved = self._record(name)
+        with contextlib.suppress(DamageError):
             return self._store.local_folder(saved) if saved else None
-        except DamageError:
-            return None
+        return None
+
+    def read_file(self, name: str) -> bytes | None:
+        """Of a save that is one small file of the same name. It does not pass through the cache."""
+        saved = self._record(name)
+        with contextlib.suppress(DamageError):
+            return self._store.read(saved, name) if saved else None
+        return None
+
+    def digest(self) -> str:
+        """Changes whenever something is saved."""
+        records = (self._record(save.name) for save in (self._store.root / self._prefix).children())
+        return digest_json([record.prefix for record in records if record])
+
+    def _record(self, name: str) -> FileSet | None:
+        file = self._store.root / self._prefix / name / "saved.json"
+        return parse_record(FileSet, file.read_if_present() or b"", str(file))
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:

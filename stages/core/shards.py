@@ -46,8 +46,8 @@ class ShardWriter:
                 shutil.copyfile(job.folder / name, folder / name)
 
     def _earlier(self, name: str) -> bytes | None:
-        if saved := self.job.saves.read(name):
-            return (saved / name).read_bytes()
+        if saved := self.job.saves.read_file(name):
+            return saved
         with contextlib.suppress(DamageError):
             if (damaged := self.job.task.restores) and name in damaged.files:
                 return self.job.run.store.read(damaged, name)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from stages.core.adapters import ADAPTER_CONFIG, base_named_by, merged_folder
-from stages.core.cache import cache_entry
+from stages.core.cache import cache_entry, filling
 from stages.core.config import Config
 from stages.core.config.fields import without_policy
 from stages.core.config.score import (
@@ -140,9 +140,10 @@ def _local_copy(folder: Location, pin: Pin, patterns: list[str]) -> Path:
         return Path(folder.path)
     names = [name for name in model_files(folder) if _matches(name, patterns)]
     copy = cache_entry("models", pin.digest, sum((folder / name).size() for name in names))
-    lacking = [name for name in names if not (copy / name).exists()]
-    for name in lacking:
-        (folder / name).download(copy / name)
+    with filling(copy):
+        lacking = [name for name in names if not (copy / name).exists()]
+        for name in lacking:
+            (folder / name).download(copy / name)
     has_new_weights = any(_matches(name, _WEIGHT_FILES) for name in lacking)
     if (
         has_new_weights

@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
-from stages.core.cache import cache_entry, release
+from stages.core.cache import cache_entry, draft_folder, filling, release
 from stages.core.errors import DamageError
 from stages.core.hashing import digest_bytes, digest_stream
 from stages.core.integrity import faulty_files, remember_whole, stamps_file
 from stages.core.location import Location, flush_folder
 from stages.core.manifest import FileEntry, FileSet, Manifest, digest_files, encode_record, parse_record
+from stages.core.working import note_work
 
 # The parts of a train artifact that retention can remove.
 POLICY, STATE = "policy/", "state/"
@@ -76,9 +77,10 @@ class Store:
         if not stored.is_local:
             size = sum(entry.size for entry in files.values())
             folder = Location.parse(str(cache_entry("artifacts", digest_files(files), size)))
-            for name in faulty_files(folder, files):
-                with contextlib.suppress(FileNotFoundError):
-                    (stored / name).download(Path(folder.path, name))
+            with filling(Path(folder.path)):
+                for name in faulty_files(folder, files):
+                    with contextlib.suppress(FileNotFoundError):
+                        (stored / name).download(Path(folder.path, name))
         if faulty := faulty_files(folder, files):
             raise damaged(stored / faulty[0])
         return Path(folder.path, part)
@@ -103,8 +105,7 @@ class Draft:
     @cached_property
     def folder(self) -> Path:
         if not self._target.is_local:
-            (folder := cache_entry("drafts", uuid.uuid4().hex)).mkdir()
-            return folder
+            return draft_folder()
         Path(self._target.path).mkdir(parents=True)
         return Path(self._target.path)
 
@@ -145,6 +146,7 @@ class Draft:
             entry = FileEntry(size=path.stat().st_size, digest=digest_stream(stream))
         if not self._target.is_local:
             self._target.fs.put_file(str(path), (self._target / name).path)
+        note_work()
         return name, entry
 
 

@@ -19,6 +19,7 @@ from stages.core.errors import (
     BatonError,
     DamageError,
     OutOfMemory,
+    StageError,
     is_disk_full,
 )
 from stages.core.job import Stage, execute, log
@@ -38,8 +39,11 @@ from stages.core.processes import (
     stage_command,
 )
 from stages.core.run import Run
+from stages.core.saves import Saves
 from stages.core.selection import Selection, select, stage_flags
 from stages.core.work import find_work, lost_input
+
+_STARTS_WITHOUT_PROGRESS = 5
 
 
 def create_stage(name: str, run: Run) -> Stage:
@@ -133,6 +137,8 @@ def _serve(name: str, run_dir: str, mailbox: Mailbox) -> int:
     if stage.is_leader:
         mailbox.report_ready()
     first = mailbox.first_unanswered()
+    if stage.is_leader and isinstance(interrupted := mailbox.request(first), Task):
+        _require_progress(run, mailbox, interrupted)
     stage.wait_for_ranks()
     for number in itertools.count(first):
         if (request := _wait_for_request(run, mailbox, number)) is None:
@@ -149,6 +155,15 @@ def _serve(name: str, run_dir: str, mailbox: Mailbox) -> int:
     return 0
 
 
+def _require_progress(run: Run, mailbox: Mailbox, task: Task) -> None:
+    """Slurm requeues a job without end, so work that no time limit holds would use up an allocation."""
+    if mailbox.count_start(f"{task.key}-{Saves(run.store, task).digest()}") > _STARTS_WITHOUT_PROGRESS:
+        raise StageError(
+            f"{task.step.title} was requeued {_STARTS_WITHOUT_PROGRESS} times with nothing new saved. "
+            "Raise launcher.slurm.minutes, or launcher.stop_seconds if saving takes longer than that."
+        )
+
+
 def _wait_for_request(run: Run, mailbox: Mailbox, number: int) -> Request | None:
     """None once a Slurm job has waited long enough for an orchestrator to adopt it."""
     attendance, since = mailbox.attendance(), time.monotonic()
@@ -156,7 +171,7 @@ def _wait_for_request(run: Run, mailbox: Mailbox, number: int) -> Request | None
         time.sleep(run.store.root.poll_seconds)
         if time.monotonic() - since > run.config.launcher.orphan_seconds:
             last, attendance, since = attendance, mailbox.attendance(), time.monotonic()
-            if last is not None and attendance in (last, None):
+            if run.config.launcher.kind == "slurm" and attendance in (last, None):
                 return None
     return request
 

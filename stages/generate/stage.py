@@ -54,6 +54,12 @@ class GenerateStage(Stage):
         kept = tokens = unfinished = distinct = 0
         dropped: list[str] = []
         starts = range(0, len(prompts), settings.shard_size)
+        if len(starts) < settings.workers and not job.step.held_out:
+            job.warn(
+                "idle workers",
+                f"an iteration has {len(starts)} shards for {settings.workers} generate.workers, "
+                "so some idle; lower generate.shard_size",
+            )
         sampler = f"{job.summary['engine']} {job.summary.get('dtype', '')}".strip()
         shards = ShardWriter(
             job, ROLLOUTS, len(starts), tokenizer=self.vocabulary, logprobs="processed", sampler=sampler

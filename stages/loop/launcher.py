@@ -1,10 +1,12 @@
 """Starting each worker in its place, and taking over those that an earlier command left on a cluster."""
 
+import shutil
+import time
 from collections.abc import Callable
 
 from stages.core.errors import InputError
 from stages.core.location import Location
-from stages.core.mailbox import MAIL_FOLDER
+from stages.core.mailbox import MAIL_FOLDER, PULSE_SECONDS, Mailbox
 from stages.core.placement import MODEL_STAGES, Place, place_workers, visible_gpus, worker_count
 from stages.core.run import RECORD_FILE, Run
 from stages.loop.local import LocalWorker
@@ -73,7 +75,22 @@ class Launcher:
 def live_jobs(run: Run, queue: Queue) -> list[Location]:
     """The mailboxes of this run's Slurm jobs that have not ended."""
     marked = [box for box in (run.store.root / MAIL_FOLDER).children() if (box / SLURM_MARK).exists()]
+    if marked and not shutil.which("squeue"):
+        _require_silence(run, marked)
+        return []
     return [box for box in marked if not queue.job(job_name(box.name)).has_ended]
+
+
+def _require_silence(run: Run, boxes: list[Location]) -> None:
+    """Away from the cluster, only its pulse shows that a job lives."""
+    mailboxes = [Mailbox(run.store.root, f"{MAIL_FOLDER}/{box.name}") for box in boxes]
+    before = [mailbox.pulse(0) for mailbox in mailboxes]
+    time.sleep(5 * PULSE_SECONDS)
+    if before != [mailbox.pulse(0) for mailbox in mailboxes]:
+        raise InputError(
+            f"Slurm jobs are still working on {run.store.root}, and this machine has no `squeue`. "
+            "Resume the run on the cluster, or cancel them there."
+        )
 
 
 def _describe(places: dict[str, list[Place]]) -> str:

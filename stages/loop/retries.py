@@ -16,7 +16,8 @@ class Retries:
         self._failures: Counter[str] = Counter()
 
     def succeeded(self, worker: Worker) -> None:
-        del self._failures[worker.stage]
+        for name in [name for name in self._failures if name.startswith(f"{worker.stage} ")]:
+            del self._failures[name]
 
     def allow(self, worker: Worker, failure: Failure, damaged: list[str]) -> str:
         """Return a line about the next try, or raise the failure. `damaged` names the task's bad inputs."""
@@ -30,7 +31,7 @@ class Retries:
             self.halvings += 1
             return "warning: the train worker ran out of memory, and starts again with half the token budget"
         # Damage counts against the artifact, so that a disk that spoils every copy ends the run.
-        counted = damaged or [worker.stage]
+        counted = damaged or [f"{worker.stage} {worker.index}"]
         self._failures.update(counted)
         failures = max(self._failures[name] for name in counted)
         if damaged and failures <= max(1, self.limit):

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import math
 import os
+import re
 import shlex
 import time
 from collections.abc import Callable
@@ -30,7 +31,7 @@ _KINDS: dict[str, FailureKind] = {
 }
 _FINDING_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 # No amount of waiting cures these.
-_HOPELESS = ("PartitionConfig", "PartitionTimeLimit", "BadConstraints", "InvalidAccount", "InvalidQOS")
+_HOPELESS = re.compile(r"Partition(Config|TimeLimit)|BadConstraints|^Invalid|NotAllowed|Max.*Per(Job|Node)")
 
 
 def job_name(worker_name: str) -> str:
@@ -127,6 +128,7 @@ class JobWorker(Worker):
         super().__init__(run, stage, index, place, name)
         self._queue, self._say, self._job = queue, say, job_name(self.name)
         self._told: set[str] = set()
+        self._is_cancelled = False
         if name is None:
             try:
                 self._submit()
@@ -185,7 +187,7 @@ class JobWorker(Worker):
         job = self._queue.job(self._job)
         if job.has_ended:
             return f"ended: its Slurm job {job.id} is {job.state}", _KINDS.get(job.state, "crash")
-        if job.state == "PENDING" and job.reason in _HOPELESS:
+        if job.state == "PENDING" and _HOPELESS.search(job.reason):
             return f"cannot be scheduled. Slurm's reason for job {job.id}: {job.reason}", "explained"
         if job.state == "PENDING" and job.reason not in (*self._told, "None"):
             self._told.add(job.reason)
@@ -201,7 +203,13 @@ class JobWorker(Worker):
             time.sleep(0.2)
 
     def _end(self) -> None:
-        self._queue.cancel(self._job)
+        self._is_cancelled = self._queue.cancel(self._job)
+        if not self._is_cancelled:
+            self.ask_to_stop()
+            self._say(f"warning: Slurm did not answer. If the job lives on: scancel --name {self._job}")
+
+    def _may_live_on(self) -> bool:
+        return not self._is_cancelled
 
     def _log_tail(self) -> str:
         """With what Slurm and submitit wrote, since a job may fail before its worker starts."""

@@ -71,6 +71,6 @@ class Queue:
     def forget(self) -> None:
         self._asked_at = None
 
-    def cancel(self, name: str) -> None:
-        slurm_command("scancel", "-u", str(os.getuid()), "--name", name)
+    def cancel(self, name: str) -> bool:
         self.forget()
+        return slurm_command("scancel", "-u", str(os.getuid()), "--name", name) is not None

@@ -1,6 +1,7 @@
 """The orchestrator's end of one warm stage process, wherever that runs."""
 
 import contextlib
+import os
 import time
 import uuid
 from pathlib import Path
@@ -18,6 +19,7 @@ from stages.loop.watchdog import Watchdog
 
 GRACE_SECONDS = 3
 _LOG_TAIL_LINES = 40
+_NFS_SECONDS = 90
 
 
 def working_folder(run: Run) -> Path:
@@ -45,7 +47,7 @@ class Worker:
             run.save(self.mailbox.record_file)
         self.log_file = working_folder(run) / "logs" / (f"{stage}-{index}.log" if index else f"{stage}.log")
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
-        self._log_start = self._logged()
+        self._log_start, self._replied_at = self._logged(), 0.0
         self._watchdog, self._watched_at = Watchdog(run.config.launcher), time.monotonic()
 
     @property
@@ -66,6 +68,8 @@ class Worker:
     def collect(self) -> Request | None:
         """The request that the worker has just answered, if there is one."""
         if self.request is None or not self.mailbox.has_reply(self._number):
+            return None
+        if self.task and not self.task.share and not self._sees_commit(self.task):
             return None
         answered, self.request, self._number = self.request, None, self._number + 1
         return answered
@@ -95,7 +99,21 @@ class Worker:
         with contextlib.suppress(OSError):
             if not root.is_local and (logged := self._own_log()):
                 (root / "logs" / f"{self.name}.log").write(logged)
-            self.mailbox.remove()
+            if not self._may_live_on():  # or no later command could find it
+                self.mailbox.remove()
+
+    def _sees_commit(self, task: Task) -> bool:
+        """NFS remembers for a while that a name was missing, and the step would be handed out again."""
+        manifest = self.run.store.manifest_file(task.step.shelf, task.key, task.attempt)
+        if self.run.config.launcher.kind == "slurm" and manifest.is_local and not manifest.exists():
+            self._replied_at = self._replied_at or time.monotonic()
+            for folder in reversed(Path(manifest.path).parents[: task.step.shelf.count("/") + 3]):
+                with contextlib.suppress(OSError):
+                    os.close(os.open(folder, os.O_RDONLY))  # opening a folder refreshes what is cached of it
+            if time.monotonic() - self._replied_at < _NFS_SECONDS:
+                return False
+        self._replied_at = 0.0
+        return True
 
     def _ending(self) -> tuple[str, FailureKind] | None:
         """How the process has ended, if it has."""
@@ -103,6 +121,9 @@ class Worker:
 
     def _has_started(self) -> bool:
         return True
+
+    def _may_live_on(self) -> bool:
+        return False
 
     def _wait(self, seconds: float) -> None:
         raise NotImplementedError

@@ -27,6 +27,7 @@ class Holdings:
         self._continues: str | None = None  # the prefix of the train artifact that the trainer is at
         self._has_state = self._is_parked = False
         self._initial: Runner | None = None
+        self._initial_engine = contextlib.ExitStack()
         self.budget = token_budget(config, ranks.device)
 
     def trainer_after(self, trained: Manifest | None, *, trains: bool = False) -> Trainer:
@@ -77,6 +78,7 @@ class Holdings:
             if not self._is_parked:
                 self._drop_trainer()
         if self._initial is not None:
+            self._initial_engine.close()  # DeepSpeed itself holds on to a model until then
             self._initial = None
             gc.collect()
         torch.cuda.empty_cache()
@@ -103,7 +105,8 @@ class Holdings:
         if self.config.deepspeed_stage == 3:
             from stages.train.backends.zero import load_sharded_frozen
 
-            model, forward = load_sharded_frozen(load, self.config, self.ranks)
+            model, forward, destroy = load_sharded_frozen(load, self.config, self.ranks)
+            self._initial_engine.callback(destroy)
         else:
             model = load().to(self.ranks.device)
             forward = by_response(model)

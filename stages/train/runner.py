@@ -6,8 +6,8 @@ from operator import attrgetter, itemgetter
 import torch
 from torch import Tensor
 
-from stages.core.activity import note_work
 from stages.core.config.train import TrainConfig
+from stages.core.working import note_work
 from stages.models.fast_path import choose_fast_path
 from stages.models.network import Forward, Network
 from stages.models.packing import FILLER, Group, split_group

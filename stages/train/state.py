@@ -10,8 +10,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from stages.core.activity import note_work
 from stages.core.run import Run
+from stages.core.working import note_work
 from stages.models.loading import load_with_head, task_of
 from stages.train.backends.base import MOMENTS, Slot, full_shape
 from stages.train.trainer import Trainer

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from stages.core.activity import note_work
 from stages.core.config.train import TrainConfig
 from stages.core.errors import StageError
 from stages.core.hashing import derive_seed
 from stages.core.processes import import_for_good
 from stages.core.run import Run
+from stages.core.working import note_work
 from stages.models.logprobs import Tokens
 from stages.models.sampling import Distribution
 from stages.train.backends.base import MOMENTS, Backend, full_shape, zero_loss

@@ -7,7 +7,7 @@ from stages.core.job import execute
 from stages.core.placement import TAKES_TURNS
 from stages.core.worker import create_stage
 from tests.support import plain
-from tests.support.project import OFFLINE, policy_folder, rows, weights
+from tests.support.project import OFFLINE, policy_folder, rows, trainer_state, weights
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -20,8 +20,10 @@ def on_device():
     return torch.cuda.memory_allocated()
 
 
-def test_a_resting_stage_holds_nothing_on_the_device_and_goes_on_as_before(project, classifier):
-    options = (EXACT, "iterations=2", f"score.scorers=[{{kind: reward_model, model: {classifier}}}]")
+@pytest.mark.parametrize("lora", ["null", "{load_in_bits: 8}"])
+def test_a_resting_stage_holds_nothing_on_the_device_and_goes_on_as_before(project, classifier, lora):
+    scorers = f"score.scorers=[{{kind: reward_model, model: {classifier}}}]"
+    options = (EXACT, "iterations=2", scorers, f"train.lora={lora}")
     unshared, plan, stages = project.run(*options, "run_dir=unshared"), project.plan(*options), {}
     before = on_device()
     model_bytes = sum(weight.nbytes for weight in weights(unshared, 0).values())
@@ -31,11 +33,11 @@ def test_a_resting_stage_holds_nothing_on_the_device_and_goes_on_as_before(proje
         stages[step.stage].rest()
         assert on_device() - before < model_bytes / 2, name
         plan.refresh()
-    torch.testing.assert_close(weights(plan, 2), weights(unshared, 2), atol=1e-4, rtol=0)
+    torch.testing.assert_close(trainer_state(plan, 1), trainer_state(unshared, 1), atol=1e-4, rtol=0)
 
 
 @pytest.mark.vllm
-def test_sleeping_vllm_gives_its_cache_back(project, monkeypatch):
+def test_sleeping_vllm_gives_its_cache_back_and_can_be_started_again(project, monkeypatch):
     monkeypatch.setenv(TAKES_TURNS, "1")
     plan = project.run("generate.engine=vllm", until="prepare/train")
     stage = create_stage("generate", plan.run)
@@ -43,6 +45,9 @@ def test_sleeping_vllm_gives_its_cache_back(project, monkeypatch):
     awake, total = torch.cuda.mem_get_info()
     stage.rest()
     asleep = torch.cuda.mem_get_info()[0]
+    stage.server.engine.wake()
+    stage.server.engine.start(project.model, 32)
+    assert len(stage.server.engine.probe([5, 6, 7])) == 2
     stage.server.engine.close()
     assert awake < total / 2 < asleep
 

@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -134,6 +135,11 @@ class Config(Section):
     launcher: LauncherConfig = LauncherConfig()
     retention: RetentionConfig = RetentionConfig()
 
+    @field_validator("evaluate", "checks", "launcher", "retention", mode="before")
+    @classmethod
+    def _left_out(cls, section: Any) -> Any:
+        return {} if section is None else section
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in(cls, values: Any) -> Any:
@@ -254,7 +260,9 @@ class Config(Section):
         if self.data.eval and self.data.eval_share:
             raise ValueError("data.eval_share: give it or data.eval, not both")
         if self.evaluate != EvaluateConfig() and not self.data.has_held_out:
-            raise ValueError("evaluate: there is nothing to evaluate on; set data.eval or data.eval_share")
+            raise ValueError(
+                "evaluate: has no held-out data; set data.eval or data.eval_share, or evaluate=null"
+            )
         if not self.score and (self.build or (self.generate and self.train)):
             raise ValueError("score: is required, because what is trained on is built from scores")
         titles = [scorer.title for scorer in self.score.running(held_out=True)] if self.score else []

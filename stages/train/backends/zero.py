@@ -1,5 +1,6 @@
 """DeepSpeed, ZeRO stages 0 to 3."""
 
+from collections.abc import Callable
 from typing import Any
 
 import deepspeed
@@ -14,7 +15,7 @@ from stages.core.config.train import TrainConfig
 from stages.core.errors import InputError
 from stages.models.loading import resolve_dtype
 from stages.models.network import Forward, Network, by_response
-from stages.models.parking import Parking
+from stages.models.parking import Parking, tensors_of
 from stages.train.backends.base import (
     MOMENTS,
     Load,
@@ -116,12 +117,12 @@ class Zero:
 
     def park(self) -> bool:
         engine, optimizer = self.engine, self.engine.optimizer
-        frozen = [weight for weight in self.model.parameters() if not weight.requires_grad]
+        has_frozen = not all(weight.requires_grad for weight in self.model.parameters())
         is_zero_3 = engine.zero_optimization_stage() == 3
         # DeepSpeed moves nothing at stage 0 or at 1 in bf16, and at 3 only if every weight is trained.
         if (
             not hasattr(optimizer, "offload_states")
-            or (is_zero_3 and frozen)
+            or (is_zero_3 and has_frozen)
             or _is_on(engine.zero_offload_param())
         ):
             return False
@@ -135,7 +136,7 @@ class Zero:
         if is_zero_3:  # which moves the state of its own Adam alone
             moments = (state[slot] for state in self.optimizer.state.values() for slot in MOMENTS)
             self.parking.park([*optimizer.fp32_partitioned_groups_flat, *moments])
-        self.parking.park(frozen)
+        self.parking.park(tensor for tensor in tensors_of(self.model) if not tensor.requires_grad)
         return True
 
     def fetch(self) -> None:
@@ -146,11 +147,14 @@ class Zero:
         self.engine.destroy()
 
 
-def load_sharded_frozen(load: Load, config: TrainConfig, ranks: Ranks) -> tuple[Network, Forward]:
-    """A reference model under ZeRO-3, where a whole copy on each rank may not fit."""
+def load_sharded_frozen(
+    load: Load, config: TrainConfig, ranks: Ranks
+) -> tuple[Network, Forward, Callable[[], None]]:
+    """A reference model under ZeRO-3, where a whole copy on each rank may not fit, and what frees it."""
     settings = _settings(config, ranks)
     model = _load(load, settings)
-    return model, by_response(model, deepspeed.initialize(model=model, config=settings)[0])
+    engine = deepspeed.initialize(model=model, config=settings)[0]
+    return model, by_response(model, engine), engine.destroy
 
 
 def _load(load: Load, settings: dict[str, Any]) -> Network:

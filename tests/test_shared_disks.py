@@ -1,0 +1,70 @@
+"""What differs when a worker is on another node, with the disk's behaviour simulated."""
+
+import errno
+
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+
+from stages.core import cache, worker
+from stages.core.errors import StageError
+from stages.core.job import execute
+from stages.core.location import Location
+from stages.core.mailbox import Failure, Mailbox
+from stages.core.placement import Place
+from stages.core.saves import Saves
+from stages.loop.retries import Retries
+from stages.loop.worker import Worker
+
+
+def test_a_file_that_is_replaced_while_it_is_read_is_read_again(tmp_path, monkeypatch):
+    (file := Location.parse(str(tmp_path / "pulse"))).write(b"1")
+    faults, read = [OSError(errno.ESTALE, "Stale file handle")] * 2, LocalFileSystem.cat_file
+
+    def stale(*given):
+        if faults:
+            raise faults.pop()
+        return read(*given)
+
+    monkeypatch.setattr(LocalFileSystem, "cat_file", stale)
+    assert file.read_if_present() == b"1" and not faults
+
+
+def test_a_reply_counts_only_once_its_manifest_can_be_seen(project):
+    plan = project.plan("launcher.kind=slurm")
+    remote, task = Worker(plan.run, "prepare", 0, Place()), plan.next_attempt("prepare/train")
+    remote.send(task)
+    remote.mailbox.reply(0)
+    assert remote.collect() is None
+    execute(worker.create_stage("prepare", plan.run), task)
+    assert remote.collect() == task
+
+
+def test_another_nodes_draft_is_left_alone_and_a_dead_one_of_this_node_is_not(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(cache.socket, "gethostname", lambda: "elsewhere")
+        cache.release(foreign := cache.draft_folder())
+    cache.release(dead := cache.draft_folder())
+    cache.release(cache.draft_folder())
+    assert foreign.exists() and not dead.exists()
+
+
+def test_one_event_that_ends_several_workers_is_one_failure_of_each(project):
+    run, retries = project.plan().run, Retries(1)
+    workers = [Worker(run, "generate", index, Place()) for index in range(3)]
+    assert all("1 of launcher" in retries.allow(one, Failure(message="lost"), []) for one in workers)
+    retries.succeeded(workers[0])
+    assert "1 of launcher" in retries.allow(workers[2], Failure(message="lost"), [])
+    with pytest.raises(StageError, match="lost"):
+        retries.allow(workers[2], Failure(message="lost"), [])
+
+
+def test_a_task_that_is_requeued_again_and_again_must_save_something_in_between(project):
+    plan = project.run(until="prepare/train")
+    task, mailbox = plan.next_attempt("generate/0"), Mailbox(plan.run.store.root, "mail/box")
+    for _ in range(2):
+        with Saves(plan.run.store, task).writing("shard") as folder:
+            (folder / "shard").touch()
+        for _ in range(5):
+            worker._require_progress(plan.run, mailbox, task)
+    with pytest.raises(StageError, match=r"Raise launcher\.slurm\.minutes"):
+        worker._require_progress(plan.run, mailbox, task)
