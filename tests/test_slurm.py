@@ -62,6 +62,7 @@ def slurm(cluster, monkeypatch):
 @pytest.fixture
 def hold(project):
     project.write("rewards.py", HELD_REWARD)
+    project.run(*SCORING, until="slice/0")  # which saves starting a tokenizer's process
     return project.write("hold", "")
 
 
@@ -175,7 +176,8 @@ def test_a_restarted_orchestrator_adopts_a_job_of_the_same_config_and_replaces_a
     assert "Slurm jobs are still working" in project.baton("gc", "run", code=2)
     with running(project, *SCORING, *change) as baton:
         said = next(line for line in baton.stdout if "Slurm job" in line)
-        hold.unlink()
+        if not change:
+            hold.unlink()
         baton.finish()
     assert f"{'stopping' if change else 'adopted'} Slurm job {job}" in said
     assert len(calls(project)) == len(set(calls(project))) == 1 + bool(change)
@@ -221,13 +223,14 @@ def test_a_job_that_could_not_be_cancelled_is_told_to_stop_and_can_still_be_foun
         ("setup=echo no such module; exit 3", 1, "(?s)is FAILED.*no such module"),
     ],
 )
-def test_a_job_that_cannot_run_shows_why(project, slurm, setting, code, said):
+def test_a_job_that_cannot_run_shows_why(project, slurm, hold, setting, code, said):
     options = (*SCORING, "launcher.retries=0", f"launcher.slurm.{setting}")
     assert re.search(said, project.baton("run", "pipeline.yaml", *options, code=code))
     assert not slurm.jobs()
 
 
-def test_a_job_that_waits_shows_why_and_is_not_taken_for_hung(project, slurm):
+def test_a_job_that_waits_shows_why_and_is_not_taken_for_hung(project, slurm, hold):
+    hold.unlink()
     options = ("launcher.heartbeat_seconds=10", "launcher.retries=0", "score.slurm.options.begin=now+12")
     assert "is waiting: BeginTime" in project.baton("run", "pipeline.yaml", *SCORING, *options)
 
