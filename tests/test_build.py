@@ -8,8 +8,8 @@ import pytest
 from stages.build.pairing import Candidate, pair_up
 from stages.core.config import BuildConfig
 from stages.core.errors import StageError
-from stages.core.job import Job, execute
-from stages.core.tables import DROPPED, PAIRS
+from stages.core.job import execute
+from stages.core.tables import DROPPED, PAIRS, Table
 from stages.core.worker import create_stage
 from tests.support.project import rows
 
@@ -73,7 +73,11 @@ def built_from(project, monkeypatch, samples, *overrides):
         for prompt, index, reward, tokens in samples
     ]
     with monkeypatch.context() as patch:
-        patch.setattr(Job, "read", lambda job, role, kind: random.Random(role).sample(table, len(table)))
+        patch.setattr(
+            Table,
+            "stream",
+            lambda kind, *given: map(dict, random.Random(kind.name).sample(table, len(table))),
+        )
         execute(create_stage("build", plan.run), plan.next_attempt("build/0"))
     plan.reload()
     manifest = plan.done["build/0"]

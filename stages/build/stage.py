@@ -1,80 +1,102 @@
 """The build stage: join rollouts with their rewards, and make what the algorithm learns from."""
 
+from array import array
 from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean, pstdev
 
 from stages.build.builders import BUILDERS
 from stages.build.pairing import Candidate
 from stages.build.step_labels import label_steps
+from stages.core.activity import note_work
 from stages.core.job import Job, Stage
+from stages.core.spool import SpooledGroups, spool_by
 from stages.core.tables import (
     DROPPED,
     ROLLOUTS,
     SCORES,
     STEPWISE,
     Row,
+    TableWriter,
     built_table,
-    group_by,
-    index_by,
     sample_ids,
+    unique,
 )
+
+_COLUMNS = ("sample_id", "prompt_id", "completion", "prompt_token_ids", "completion_token_ids")
 
 
 class BuildStage(Stage):
     def perform(self, job: Job) -> None:
-        config = self.run.config
-        assert config.build is not None
-        rollouts = index_by("sample_id", job.read("rollouts", ROLLOUTS))
-        scores = index_by("sample_id", job.read("scores", SCORES))
+        config, store = self.run.config, self.run.store
+        rollouts = unique("sample_id", ROLLOUTS.stream(store, job.inputs["rollouts"], _COLUMNS))
+        groups = SpooledGroups("prompt_id", map(_measured, rollouts))
+        scores = spool_by("sample_id", SCORES.stream(store, job.inputs["scores"]))
         counts: Counter[str] = Counter()
+        dropped: dict[str, str] = {}
         if config.step_labels:
-            rows, dropped = label_steps(job, scores, config.step_labels.soft)
+            built = label_steps(job, scores, config.step_labels.soft, dropped)
         else:
-            rows, dropped = self._by_prompt(job, rollouts, scores, counts)
+            built = self._by_prompt(job, groups, scores, counts, dropped)
 
-        used = {name for row in rows for name in sample_ids(row)}
-        job.count(read=len(rollouts), kept=len(used), dropped=dropped.values())
+        kept = self._write(job, built, scores)
+        job.count(read=groups.row_count, kept=kept, dropped=dropped.values())
         if outranked := job.rows.dropped.get("penalty_outranks", 0) + counts.pop("penalty_outranks", 0):
             job.warn(
                 "penalty",
                 f"a fixed score beat the real ones for {outranked} responses; "
                 "lower score.unfinished or score.too_short",
             )
-        table = built_table(config.material)
-        role = f"earlier_{table.name}"
-        earlier = job.read(role, table) if role in job.inputs else []
-        job.summary = {table.name: len(earlier) + len(rows), f"new_{table.name}": len(rows)}
         if config.material == "advantages":
             job.summary["flat_groups"] = dict(sorted(counts.items()))
+        writer = TableWriter(DROPPED, job.folder)
+        writer.extend({"id": name, "reason": dropped[name]} for name in sorted(dropped))
+        writer.close()
+
+    def _write(self, job: Job, built: Iterable[list[Row]], scores: Mapping[str, Row]) -> int:
+        """Write the history, then each prompt's or solution's rows. Return how many samples those use."""
+        config, is_stepwise = self.run.config, job.step.settings["step_rewards"]
+        table = built_table(config.material)
+        writer = TableWriter(STEPWISE if is_stepwise else table, job.folder)
+        if history := job.inputs.get(f"earlier_{table.name}"):
+            writer.extend(table.stream(self.run.store, history))
+        earlier, used = writer.count, 0
+        consistencies, labels = array("d"), array("d")
+        for rows in built:
+            used += len({name for row in rows for name in sample_ids(row)})
+            consistencies.extend(row["consistency"] for row in rows[:1] if row.get("consistency") is not None)
+            labels.extend(label for row in rows for label in row.get("labels", ()) if label is not None)
+            writer.extend(
+                self._stepwise(row, scores[row["sample_id"]]) if is_stepwise else row for row in rows
+            )
+            note_work()
+        writer.close()
+        job.summary = {table.name: writer.count, f"new_{table.name}": writer.count - earlier}
         if config.implicit_scorer:
-            job.summary["consistency"] = _consistency_figures(rows)
+            job.summary["consistency"] = _consistency_figures(consistencies)
         if config.step_labels:
-            labels = [label for row in rows for label in row["labels"] if label is not None]
             job.summary |= {"labels": len(labels), "label_mean": fmean(labels) if labels else None}
-        if job.step.settings["step_rewards"]:
-            table, rows = STEPWISE, [self._stepwise(row, scores[row["sample_id"]]) for row in rows]
-        table.write(job.folder, earlier + rows)
-        DROPPED.write(
-            job.folder, [{"id": name, "reason": reason} for name, reason in sorted(dropped.items())]
-        )
+        return used
 
     def _by_prompt(
-        self, job: Job, rollouts: dict[str, Row], scores: dict[str, Row], counts: Counter[str]
-    ) -> tuple[list[Row], dict[str, str]]:
+        self,
+        job: Job,
+        groups: Mapping[str, list[Row]],
+        scores: Mapping[str, Row],
+        counts: Counter[str],
+        dropped: dict[str, str],
+    ) -> Iterator[list[Row]]:
         config = self.run.config
         assert config.build is not None
-        rows: list[Row] = []
-        dropped: dict[str, str] = {}
-        for prompt_id, group in group_by("prompt_id", rollouts.values()).items():
+        for prompt_id, group in groups.items():
             if candidates := self._candidates(job, group, scores, dropped):
                 built = BUILDERS[config.material](candidates, config.build, config)
-                rows += [
+                dropped |= built.dropped
+                counts += built.counts
+                yield [
                     {"iteration": job.step.iteration or 0, "prompt_id": prompt_id, **row}
                     for row in built.rows
                 ]
-                dropped |= built.dropped
-                counts += built.counts
-        return rows, dropped
 
     def _stepwise(self, row: Row, score: Row) -> Row:
         """A PRM's part of the reward moves from the last token to its steps. A fixed reward stays whole."""
@@ -88,7 +110,7 @@ class BuildStage(Stage):
         return row | own
 
     def _candidates(
-        self, job: Job, group: list[Row], scores: dict[str, Row], dropped: dict[str, str]
+        self, job: Job, group: list[Row], scores: Mapping[str, Row], dropped: dict[str, str]
     ) -> list[Candidate]:
         config = self.run.config
         assert config.build is not None
@@ -101,16 +123,17 @@ class BuildStage(Stage):
         max_length = min(filter(None, limits), default=None)
         candidates = []
         for rollout in sorted(group, key=lambda rollout: rollout["sample_id"]):
-            name, length = rollout["sample_id"], len(rollout["completion_token_ids"])
-            reward, reason = scores[name]["reward"], scores[name]["reason"]
+            name, length = rollout["sample_id"], rollout["length"]
+            scored = scores[name]
+            reward, reason = scored["reward"], scored["reason"]
             if reward is None:
                 dropped[name] = reason
-            elif max_length and len(rollout["prompt_token_ids"]) + length > max_length:
+            elif max_length and rollout["prompt_length"] + length > max_length:
                 dropped[name] = "over_max_length"  # never clipped: the cut part may be what was scored
             else:
                 score = reward if reason else reward - config.build.length_penalty * length
                 candidates.append(
-                    Candidate(name, rollout["completion"], score, bool(reason), self._implicit(scores[name]))
+                    Candidate(name, rollout["completion"], score, bool(reason), self._implicit(scored))
                 )
         return candidates
 
@@ -121,10 +144,14 @@ class BuildStage(Stage):
         return score[f"score/{scorer.title}"], score["previous_implicit"]
 
 
-def _consistency_figures(pairs: list[Row]) -> dict[str, float] | None:
-    values = list(
-        {pair["prompt_id"]: pair["consistency"] for pair in pairs if pair["consistency"] is not None}.values()
-    )
+def _measured(rollout: Row) -> Row:
+    """With lengths in place of the tokens."""
+    rollout["prompt_length"] = len(rollout.pop("prompt_token_ids"))
+    rollout["length"] = len(rollout.pop("completion_token_ids"))
+    return rollout
+
+
+def _consistency_figures(values: Sequence[float]) -> dict[str, float] | None:
     if not values:
         return None
     return {"mean": fmean(values), "min": min(values), "max": max(values), "std": pstdev(values)}

@@ -1,10 +1,11 @@
 """Math-Shepherd's labels: a step is as good as the solutions that can still be reached from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from stages.core.job import Job
-from stages.core.tables import DROPPED, ROLLOUTS, SCORES, STEPS, Row, group_by, index_by
+from stages.core.spool import SpooledGroups, spool_by
+from stages.core.tables import DROPPED, ROLLOUTS, SCORES, STEPS, Row
 
 
 def monte_carlo_label(rewards: Sequence[float | None], soft: bool) -> float | None:
@@ -22,14 +23,19 @@ def _verdict(score: Row, labeller: str) -> float | None:
     return 0.0 if score["reason"] else score[f"score/{labeller}"]
 
 
-def label_steps(job: Job, scores: Mapping[str, Row], soft: bool) -> tuple[list[Row], dict[str, str]]:
-    """The rows of `steps`, and the reason for each solution that has none."""
-    rewards = index_by("sample_id", job.read("continuation_scores", SCORES))
-    continued = group_by("prompt_id", job.read("continuations", ROLLOUTS))
-    dropped = {row["id"]: row["reason"] for row in job.read("prefixes", DROPPED)}
+def label_steps(
+    job: Job, scores: Mapping[str, Row], soft: bool, dropped: dict[str, str]
+) -> Iterator[list[Row]]:
+    """Each solution's row of `steps`. The reason for one that has none goes into `dropped`."""
+    store, inputs = job.run.store, job.inputs
+    rewards = spool_by("sample_id", SCORES.stream(store, inputs["continuation_scores"]))
+    continued = SpooledGroups(
+        "prompt_id", ROLLOUTS.stream(store, inputs["continuations"], ["sample_id", "prompt_id"])
+    )
+    dropped |= {row["id"]: row["reason"] for row in DROPPED.stream(store, inputs["prefixes"])}
     labeller: str = job.step.settings["labeller"]
-    rows: list[Row] = []
-    for solution in job.read("prefixes", STEPS):
+    found: set[float] = set()
+    for solution in STEPS.stream(store, inputs["prefixes"]):
         name = solution["sample_id"]
         if (reward := _verdict(scores[name], labeller)) is None:
             dropped[name] = scores[name]["reason"] or "not_routed"
@@ -40,9 +46,7 @@ def label_steps(job: Job, scores: Mapping[str, Row], soft: bool) -> tuple[list[R
         ]
         outcomes.append([reward])
         labels = [monte_carlo_label(own, soft) for own in outcomes]
-        rows.append(
-            solution | {"iteration": job.step.iteration or 0, "labels": labels, "is_correct": reward > 0}
-        )
-    if len(found := {label for row in rows for label in row["labels"]} - {None}) == 1:
+        found.update(label for label in labels if label is not None)
+        yield [solution | {"iteration": job.step.iteration or 0, "labels": labels, "is_correct": reward > 0}]
+    if len(found) == 1:
         job.warn("labels", f"every step has the label {found.pop():g}, which teaches a PRM nothing")
-    return rows, dropped

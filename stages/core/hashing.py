@@ -4,6 +4,9 @@ import hashlib
 import json
 from typing import Any
 
+BLOCK_BYTES = 1 << 22
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
+
 
 def digest_bytes(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
@@ -11,13 +14,13 @@ def digest_bytes(data: bytes) -> str:
 
 def digest_stream(stream: Any) -> str:
     digest = hashlib.sha256()
-    while block := stream.read(1 << 22):
+    while block := stream.read(BLOCK_BYTES):
         digest.update(block)
     return digest.hexdigest()
 
 
 def digest_json(value: Any) -> str:
-    return digest_bytes(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+    return digest_bytes(_CANONICAL.encode(value).encode())
 
 
 def derive_seed(*parts: int | str) -> int:

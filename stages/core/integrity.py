@@ -1,9 +1,10 @@
 """Finding the files that are not what their manifest says, without reading every checkpoint each time."""
 
 import contextlib
+import io
 import json
+import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Literal
 
 from stages.core.hashing import digest_stream
@@ -20,13 +21,15 @@ ALWAYS_DIGESTED_BYTES = 1 << 20
 def faulty_files(
     folder: Location, files: Mapping[str, FileEntry], depth: Depth = "changed", *, remember: bool = True
 ) -> list[str]:
-    known = _read_stamps(folder) if folder.is_local and depth != "sizes" else {}
+    is_local = folder.is_local
+    has_stamps = is_local and depth != "sizes" and any(e.size > ALWAYS_DIGESTED_BYTES for e in files.values())
+    known = _read_stamps(folder) if has_stamps else {}
     stamps, faulty = dict(known), []
     for name, entry in files.items():
         file = folder / name
         try:
-            stamp = _stamp(file) if folder.is_local else [file.size()]
-            is_trusted = depth == "changed" and (not folder.is_local or known.get(name) == stamp)
+            stamp = _stamp(file) if is_local else [file.size()]
+            is_trusted = depth == "changed" and (not is_local or known.get(name) == stamp)
             is_whole = stamp[0] == entry.size and (
                 depth == "sizes" or is_trusted or _digest(file) == entry.digest
             )
@@ -37,7 +40,7 @@ def faulty_files(
             stamps.pop(name, None)
         elif entry.size > ALWAYS_DIGESTED_BYTES:
             stamps[name] = stamp
-    if remember and folder.is_local and depth != "sizes" and stamps != known:
+    if remember and has_stamps and stamps != known:
         _write_stamps(folder, stamps)
     return faulty
 
@@ -55,12 +58,13 @@ def stamps_file(folder: Location) -> Location:
 
 def _stamp(file: Location) -> list[int]:
     """No program can change a file and keep its ctime."""
-    status = Path(file.path).stat()
+    status = os.stat(file.path)  # noqa: PTH116 - a Path takes longer to make than the call
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
 def _digest(file: Location) -> str:
-    with file.fs.open(file.path, "rb") as stream:
+    # Past fsspec, whose own work outweighs that on a small local file.
+    with io.FileIO(file.path) if file.is_local else file.fs.open(file.path, "rb") as stream:
         return digest_stream(stream)
 
 

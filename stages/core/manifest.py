@@ -1,9 +1,11 @@
 """The record that makes an artifact exist."""
 
 import json
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
+from pydantic_core import from_json
 
 from stages.core.errors import InputError
 from stages.core.hashing import digest_json
@@ -13,7 +15,9 @@ FORMAT_VERSION = 1
 Record = TypeVar("Record", bound=BaseModel)
 
 
-class FileEntry(BaseModel):
+# The entries are no models, because a long run has tens of thousands.
+@dataclass(frozen=True, slots=True)
+class FileEntry:
     size: int
     digest: str
 
@@ -27,7 +31,8 @@ class RowCounts(BaseModel):
         return ", ".join(f"{count} {reason}" for reason, count in self.dropped.items())
 
 
-class InputEntry(BaseModel):
+@dataclass(frozen=True, slots=True)
+class InputEntry:
     name: str
     key: str
     digest: str
@@ -60,7 +65,7 @@ class Manifest(FileSet):
 
     def digest_of(self, part: str) -> str:
         """The digest of the files whose names start with `part`."""
-        return digest_files(self.files_under(part))
+        return digest_files(self.files_under(part)) if part else self.digest
 
 
 def digest_files(files: dict[str, FileEntry]) -> str:
@@ -83,7 +88,7 @@ def encode_record(record: BaseModel) -> bytes:
 def parse_record(kind: type[Record], data: bytes, name: str) -> Record | None:
     """Read a versioned JSON file of the run directory. None if it was cut short or altered."""
     try:
-        values = json.loads(data)
+        values = from_json(data)
         check_format_version(values["format_version"], name)
         return kind.model_validate(values) if values.pop("checksum") == digest_json(values) else None
     except (ValueError, KeyError, TypeError):

@@ -1,6 +1,8 @@
 """The plan: which steps are done and which can run, given the config and the manifests alone."""
 
-from collections.abc import Collection
+import contextlib
+import gc
+from collections.abc import Collection, Iterator
 
 from pydantic import BaseModel
 
@@ -11,6 +13,8 @@ from stages.core.run import Run
 from stages.core.step import Need, Step
 from stages.core.steps import list_steps
 from stages.core.store import CHECKPOINT
+
+_MANY_OBJECTS = 20_000
 
 
 class Task(BaseModel):
@@ -25,7 +29,22 @@ class Task(BaseModel):
     halvings: int = 0  # of the token budget, after running out of memory
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """While many lasting objects are made, the garbage collector would walk them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if gc.get_count()[0] > _MANY_OBJECTS:
+            gc.freeze()  # they hold no cycles, so they are still freed with their last reference
+        if was_on:
+            gc.enable()
+
+
 class Plan:
+    @collector_paused()
     def __init__(self, run: Run) -> None:
         self.run = run
         self.steps = {step.name: step for step in list_steps(run)}
@@ -43,12 +62,11 @@ class Plan:
             if name in self.done or any(need.step not in self.done for need in step.needs.values()):
                 continue
             if name not in self.tasks:
-                self.tasks[name] = self._task(step)
+                self.tasks[name] = self.task_of(step)
             if manifest := store.find(step.shelf, self.tasks[name].key):
                 self.done[name] = manifest
                 if step.kind == "train" and manifest.prefix not in self._pruned:
-                    marked = {part for part in CHECKPOINT if store.pruned_mark(manifest, part).exists()}
-                    self._pruned[manifest.prefix] = marked
+                    self._pruned[manifest.prefix] = store.pruned_parts(manifest)
 
     def reload(self) -> None:
         """Start over, because a new attempt may have replaced something that was done."""
@@ -57,9 +75,8 @@ class Plan:
 
     def audit(self, depth: Depth = "changed", only: str | None = None, *, remember: bool = True) -> None:
         """Compare the files of what is done with their manifests."""
-        for name, manifest in self.done.items():
-            if only not in (None, name):
-                continue
+        for name in self.done if only is None else self.done.keys() & {only}:
+            manifest = self.done[name]
             folder = self.run.store.root / manifest.prefix
             if self.steps[name].kind == "train":  # a part that was deleted by hand counts as pruned
                 self.pruned(name).update(
@@ -85,7 +102,8 @@ class Plan:
         return self._pruned.setdefault(self.done[name].prefix, set())
 
     def kept_files(self, name: str) -> list[str]:
-        return [file for file in self.done[name].files if not file.startswith(tuple(self.pruned(name)))]
+        pruned = tuple(self.pruned(name))
+        return [file for file in self.done[name].files if not file.startswith(pruned)]
 
     def damaged(self, name: str) -> list[str]:
         """The files of a finished step that the last audit found fault with."""
@@ -102,7 +120,7 @@ class Plan:
         }
         return task.model_copy(update=changes)
 
-    def _task(self, step: Step) -> Task:
+    def task_of(self, step: Step) -> Task:
         inputs = {role: self.done[need.step] for role, need in step.needs.items()}
         digests = {role: _identity(need, inputs[role]) for role, need in step.needs.items()}
         key = digest_json({"shelf": step.shelf, "settings": step.keyed, "inputs": digests})

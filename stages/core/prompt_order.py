@@ -1,15 +1,16 @@
 """Which prompts each iteration samples from."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from pydantic import BaseModel, ValidationError
 
 from stages.core.hashing import derive_seed
 from stages.core.manifest import Manifest
 from stages.core.plan import Task
+from stages.core.spool import Spool, spool_by
 from stages.core.store import Store, key_folder
-from stages.core.tables import PROMPTS, Row, index_by
+from stages.core.tables import PROMPTS, unique
 
 PACE_FILE = "pace.json"
 
@@ -22,6 +23,11 @@ class Pace(BaseModel):
 
     def start_of(self, iteration: int) -> int:
         return iteration * self.prompts // self.iterations
+
+    def hand_at(self, position: int) -> range:
+        """The positions that are dealt to the same iteration as this one."""
+        iteration = ((position + 1) * self.iterations - 1) // self.prompts
+        return range(self.start_of(iteration), self.start_of(iteration + 1))
 
 
 def read_pace(store: Store, prepared: Manifest) -> Pace:
@@ -39,24 +45,45 @@ def earlier_pace(store: Store, task: Task) -> Pace | None:
     return None
 
 
-def prompts_of_iteration(store: Store, prepared: Manifest, seed: int, iteration: int) -> list[Row]:
-    prompts = index_by("prompt_id", PROMPTS.rows(store, prepared))
-    return [prompts[name] for name in deal(prompts, read_pace(store, prepared), seed, iteration)]
+def prompts_of_iteration(
+    store: Store, prepared: Manifest, seed: int, iteration: int, columns: Collection[str] | None = None
+) -> Spool:
+    """Its rows of `prompts`, in the order of the deal."""
+    ids = (row["prompt_id"] for row in unique("prompt_id", PROMPTS.stream(store, prepared, ["prompt_id"])))
+    hand = deal(ids, read_pace(store, prepared), seed, iteration)
+    prompts = spool_by("prompt_id", PROMPTS.stream(store, prepared, columns, ("prompt_id", set(hand))))
+    return Spool(prompts[name] for name in hand)
 
 
 def deal(prompt_ids: Iterable[str], pace: Pace, seed: int, iteration: int) -> list[str]:
-    """Deal like cards: every prompt once, then a reshuffle, and never one prompt twice in a hand."""
+    """Deal like cards: every prompt once, then a reshuffle, and never one prompt twice in a hand.
+
+    The decks lie end to end, and a hand is a range of positions in them. A hand that runs into a new deck
+    passes over the prompts that it holds, which then come next.
+    """
     everything = list(prompt_ids)
+    size, start, end = len(everything), pace.start_of(iteration), pace.start_of(iteration + 1)
     deck: list[str] = []
     hand: list[str] = []
-    shuffles = 0
-    for turn in range(iteration + 1):
-        size = pace.start_of(turn + 1) - pace.start_of(turn)
-        hand, deck = deck[:size], deck[size:]
-        if len(hand) < size:
-            deck = sorted(everything, key=lambda name: derive_seed(seed, "order", shuffles, name))
-            shuffles += 1
-            held = set(hand)
-            drawn = dict.fromkeys([name for name in deck if name not in held][: size - len(hand)])
-            hand, deck = [*hand, *drawn], [name for name in deck if name not in drawn]
+    for shuffle in range(_first_shuffle(pace, size, start // size), (end - 1) // size + 1):
+        top = shuffle * size
+        across = pace.hand_at(top)
+        held = set(deck[size - (top - across.start) :])
+        deck = sorted(everything, key=lambda name: derive_seed(seed, "order", shuffle, name))
+        if held:
+            drawn = dict.fromkeys(
+                [name for name in deck[: len(across)] if name not in held][: across.stop - top]
+            )
+            deck = [*drawn, *(name for name in deck if name not in drawn)]
+        hand += deck[max(0, start - top) : end - top]
     return hand
+
+
+def _first_shuffle(pace: Pace, size: int, shuffle: int) -> int:
+    """The earliest deck that this one's order depends on."""
+    while held := shuffle * size - pace.hand_at(shuffle * size).start:
+        shuffle -= 1
+        # Passing over moves only the top of a deck, as deep as one hand, and the held come from its bottom.
+        if held + len(pace.hand_at(shuffle * size)) <= size:
+            break
+    return shuffle

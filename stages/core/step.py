@@ -1,10 +1,13 @@
 """One step of a run: what it needs, and the settings that go into its key."""
 
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from stages.core.config.fields import Section
+from stages.core.config.train import Material
 
 STAGES = ("prepare", "generate", "score", "build", "train", "evaluate")
 
@@ -30,7 +33,8 @@ _STAGE_OF = {
 }
 
 
-class Need(BaseModel):
+@dataclass(frozen=True, slots=True)
+class Need:
     step: str
     part: str = ""  # only the files under this prefix matter
     lineage: bool = False  # the input's own key matters too
@@ -70,9 +74,30 @@ class Step(BaseModel):
 
 def step_settings(section: Section | None, omit: tuple[str, ...] = (), **more: Any) -> dict[str, Any]:
     """A step's `settings` and `keyed`. None stays out of the key, as defaults do."""
-    settings, keyed = {}, {}
-    if section is not None:
-        settings = section.model_dump(exclude=set(omit))
-        keyed = section.keyed(omit)
+    settings, keyed = ({}, {}) if section is None else _dumped(_Same(section), omit)
     given = {name: value for name, value in more.items() if value is not None}
     return {"settings": settings | more, "keyed": keyed | given}
+
+
+@dataclass(frozen=True, eq=False)
+class _Same:
+    """A section as a cache key. It is frozen, but the lists in it have no hash."""
+
+    section: Section
+
+    def __hash__(self) -> int:
+        return id(self.section)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.section is self.section
+
+
+@lru_cache(maxsize=64)
+def _dumped(same: _Same, omit: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Every iteration asks for the same sections."""
+    return same.section.model_dump(exclude=set(omit)), same.section.keyed(omit)
+
+
+def built_name(material: Material) -> str:
+    """Of the table that is trained on. It is here so that planning need not import pyarrow."""
+    return material if material in ("pairs", "steps") else "selected"

@@ -14,8 +14,7 @@ from stages.core.config.score import (
 )
 from stages.core.config.train import PpoConfig, PrmConfig
 from stages.core.run import Run
-from stages.core.step import Kind, Need, Step, step_settings
-from stages.core.tables import built_table
+from stages.core.step import Kind, Need, Step, built_name, step_settings
 
 
 def list_steps(run: Run) -> list[Step]:
@@ -76,7 +75,7 @@ def _prompts(held_out: bool) -> dict[str, Need]:
 
 
 def _built(config: Config, index: int, held_out: bool = False) -> dict[str, Need]:
-    table = built_table(config.material).name
+    table = built_name(config.material)
     return {table: Need(step=built_step(config, index, held_out), part=table)}
 
 

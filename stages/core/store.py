@@ -1,6 +1,7 @@
 """Immutable artifacts: files under a fresh prefix, then one manifest, created exclusively."""
 
 import contextlib
+import io
 import itertools
 import os
 import shutil
@@ -34,7 +35,7 @@ class Store:
         found: list[Manifest | None] = []
         for attempt in itertools.count():
             file = self.manifest_file(shelf, key, attempt)
-            if (data := file.read_if_present()) is None:
+            if (data := _read_record(file)) is None:
                 break
             found.append(parse_record(Manifest, data, str(file)))
         return found
@@ -51,10 +52,13 @@ class Store:
         return any(self.manifest_file(shelf, key, 0).exists() for key in self.keys(shelf))
 
     def manifest_file(self, shelf: str, key: str, attempt: int) -> Location:
-        return self.root / key_folder(shelf, key) / f"manifest-{attempt}.json"
+        return self.root / f"{key_folder(shelf, key)}/manifest-{attempt}.json"
 
     def pruned_mark(self, manifest: Manifest, part: str) -> Location:
         return self.root / f"{manifest.prefix}.pruned-{part.rstrip('/')}"
+
+    def pruned_parts(self, manifest: Manifest) -> set[str]:
+        return {part for part in CHECKPOINT if _read_record(self.pruned_mark(manifest, part)) is not None}
 
     def read(self, made: FileSet, name: str) -> bytes:
         file = self.root / made.prefix / name
@@ -79,6 +83,17 @@ class Store:
     def remove_files(self, prefix: str) -> None:
         (self.root / prefix).remove()
         stamps_file(self.root / prefix).remove()
+
+
+def _read_record(file: Location) -> bytes | None:
+    """A plan reads thousands of these, and on a local disk fsspec would take most of its time."""
+    if not file.is_local:
+        return file.read_if_present()
+    try:
+        with io.FileIO(file.path) as stream:
+            return stream.readall()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def damaged(file: Location) -> DamageError:

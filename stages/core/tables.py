@@ -1,6 +1,6 @@
 """The Parquet tables that stages exchange. docs/architecture.md describes the columns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,12 @@ from stages.core.config.score import ScorerConfig
 from stages.core.config.train import Material
 from stages.core.errors import StageError
 from stages.core.manifest import FORMAT_VERSION, Manifest, check_format_version
+from stages.core.step import built_name
 from stages.core.store import Store
 
 Row = dict[str, Any]
+
+SHARD_ROWS = 4096
 
 _TOKENS = pa.list_(pa.int32())
 _LOGPROBS = pa.list_(pa.float32())
@@ -46,13 +49,75 @@ class Table:
     def rows(self, store: Store, manifest: Manifest) -> list[Row]:
         return [row for shard in self.shards(store, manifest) for row in shard]
 
+    def stream(
+        self,
+        store: Store,
+        manifest: Manifest,
+        columns: Collection[str] | None = None,
+        where: tuple[str, Container[str]] | None = None,
+    ) -> Iterator[Row]:
+        """The rows, holding one shard at a time. `where` is a column, and the ids in it that are wanted."""
+        for name in self.file_names(manifest):
+            table = _read_shard(store.read(manifest, name), f"{manifest.prefix}/{name}", columns)[0]
+            if where:
+                column, wanted = where
+                table = table.filter(
+                    pa.array([one in wanted for one in table[column].to_pylist()], pa.bool_())
+                )
+            yield from table.to_pylist()
+
+
+class TableWriter:
+    """Takes rows as they come, and writes each shard when it is full."""
+
+    def __init__(self, table: Table, folder: Path, **metadata: str) -> None:
+        self._table, self._folder, self._metadata = table, folder, metadata
+        self._rows: list[Row] = []
+        self._shard = 0
+        self.count = 0
+
+    def extend(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            self._rows.append(row)
+            self.count += 1
+            if len(self._rows) >= SHARD_ROWS:
+                self._flush()
+
+    def close(self) -> None:
+        """A table without rows still gets a shard, which shows that it was made."""
+        if self._rows or not self._shard:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._table.write(self._folder, self._rows, self._shard, **self._metadata)
+        self._rows, self._shard = [], self._shard + 1
+
 
 def parse_shard(data: bytes, name: str) -> tuple[list[Row], dict[str, str]]:
     """The rows and the metadata."""
-    table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
-    metadata = {key.decode(): value.decode() for key, value in table.schema.metadata.items()}
-    check_format_version(int(metadata["format_version"]), name)
+    table, metadata = _read_shard(data, name)
     return table.to_pylist(), metadata
+
+
+def _read_shard(data: bytes, name: str, columns: Collection[str] | None = None) -> tuple[Any, dict[str, str]]:
+    file = pq.ParquetFile(pa.BufferReader(data))
+    metadata = {key.decode(): value.decode() for key, value in file.schema_arrow.metadata.items()}
+    check_format_version(int(metadata["format_version"]), name)
+    return file.read(columns and list(columns), use_threads=False), metadata
+
+
+def occurs_twice(column: str, row: Row) -> StageError:
+    return StageError(f"{column} {row[column]} occurs twice, so the rows cannot be joined.")
+
+
+def unique(column: str, rows: Iterable[Row]) -> Iterator[Row]:
+    """The same rows, checked for an id that occurs twice."""
+    seen: set[str] = set()
+    for row in rows:
+        if row[column] in seen:
+            raise occurs_twice(column, row)
+        seen.add(row[column])
+        yield row
 
 
 def index_by(column: str, rows: Iterable[Row]) -> dict[str, Row]:
@@ -60,7 +125,7 @@ def index_by(column: str, rows: Iterable[Row]) -> dict[str, Row]:
     index: dict[str, Row] = {}
     for row in rows:
         if index.setdefault(row[column], row) is not row:
-            raise StageError(f"{column} {row[column]} occurs twice, so the rows cannot be joined.")
+            raise occurs_twice(column, row)
     return index
 
 
@@ -152,7 +217,7 @@ METRICS = Table("metrics", {"step": pa.int32(), "epoch": pa.int32()})
 
 
 def built_table(material: Material) -> Table:
-    return {"pairs": PAIRS, "steps": STEPS}.get(material, SELECTED)
+    return {table.name: table for table in (PAIRS, STEPS, SELECTED)}[built_name(material)]
 
 
 def sample_ids(built: Row) -> list[str]:

@@ -1,6 +1,6 @@
 """The generate stage: sample responses from one policy, and store exactly what was sampled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 from stages.core.config import GenerateConfig
@@ -10,6 +10,7 @@ from stages.core.job import Job, Stage
 from stages.core.prompt_order import prompts_of_iteration
 from stages.core.run import Run
 from stages.core.shards import ShardWriter
+from stages.core.spool import Spool
 from stages.core.tables import PROMPTS, ROLLOUTS, Row
 from stages.generate.engine import Request, Sample, Sampling
 from stages.generate.prefixes import write_prefixes
@@ -94,7 +95,9 @@ class GenerateStage(Stage):
         rows = [self._row(job, *place, own) for place, own in found if not isinstance(own, str)]
         return rows, [own for _, own in found if isinstance(own, str)]
 
-    def _sampler(self, job: Job, prompts: list[Row], settings: GenerateConfig, sampling: Sampling) -> Sampler:
+    def _sampler(
+        self, job: Job, prompts: Sequence[Row], settings: GenerateConfig, sampling: Sampling
+    ) -> Sampler:
         server = self.server
         if isinstance(server, ServerEngine):
             job.note(
@@ -117,9 +120,9 @@ class GenerateStage(Stage):
 
         return sample
 
-    def _prompts(self, job: Job) -> list[Row]:
+    def _prompts(self, job: Job) -> Spool:
         if job.step.iteration is None or job.step.continues:
-            return job.read("prompts", PROMPTS)
+            return Spool(PROMPTS.stream(self.run.store, job.inputs["prompts"]))
         return prompts_of_iteration(
             self.run.store, job.inputs["prompts"], self.run.config.seed, job.step.iteration
         )
@@ -130,7 +133,7 @@ class GenerateStage(Stage):
         seed, count = self.run.config.seed, settings.samples_per_prompt
         return [derive_seed(seed, when, prompt["prompt_id"], index) for index in range(count)]
 
-    def _max_length(self, prompts: list[Row], settings: GenerateConfig) -> int:
+    def _max_length(self, prompts: Sequence[Row], settings: GenerateConfig) -> int:
         """Rounded up, because a longer sequence than it was started for restarts the engine."""
         needed = (
             max((len(prompt["prompt_token_ids"]) for prompt in prompts), default=0) + settings.max_new_tokens

@@ -1,15 +1,19 @@
 """Reading a data file as records that remember where they came from."""
 
+import codecs
+import io
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stages.core.errors import InputError
 from stages.core.text import decode_text
+
+_PARQUET_BATCH_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -19,24 +23,54 @@ class Record:
 
 
 def read_records(name: str, data: bytes) -> list[Record]:
+    return list(stream_records(name, io.BytesIO(data)))
+
+
+def stream_records(name: str, file: IO[bytes]) -> Iterator[Record]:
+    """From the file's start, a piece at a time. Only a JSON array is loaded whole."""
     readers = {"jsonl": _json_lines, "json": _json, "parquet": _parquet, "txt": _text_lines}
     reader = readers.get(name.rpartition(".")[2].lower())
     if reader is None:
         raise InputError(f"{name}: Baton reads .jsonl, .json, .parquet and .txt files.")
-    records = []
-    for place, values in reader(name, data):
+    is_empty = True
+    for place, values in reader(name, file):
         if not isinstance(values, dict):
             raise InputError(f'{place}: expected an object such as {{"prompt": "..."}}, not {values!r:.60}')
-        records.append(Record(place, values))
-    if not records:
+        is_empty = False
+        yield Record(place, values)
+    if is_empty:
         raise InputError(f"{name} has no rows.")
-    return records
 
 
-def _lines(name: str, data: bytes) -> Iterator[tuple[int, str]]:
-    # Not splitlines(), which also splits at separators that JSON allows inside a string.
-    lines = decode_text(data, name).split("\n")
-    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+def _encoding(file: IO[bytes]) -> str:
+    file.seek(0)
+    start = file.read(4)
+    file.seek(0)
+    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return "utf-32"
+    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+
+
+def _lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, decoded as `decode_text` would."""
+    text, number = io.TextIOWrapper(file, _encoding(file)), 0
+    try:
+        for number, line in enumerate(text, 1):
+            if "\0" in line:
+                raise InputError(
+                    f"{name}: holds NUL bytes, so it is binary or UTF-16. Save the file as UTF-8."
+                )
+            if line.strip():
+                yield number, line.removesuffix("\n")
+    except UnicodeDecodeError as error:
+        number += error.object.count(b"\n", 0, error.start) + 1  # it decodes a block of lines ahead
+        raise InputError(
+            f"{name}, line {number}: byte 0x{error.object[error.start]:02x} is not valid "
+            f"{error.encoding.upper()}. Save the file as UTF-8."
+        ) from None
+    finally:
+        if not file.closed:
+            text.detach()  # or it would close the file
 
 
 def _parse(text: str, name: str, first_line: int) -> Any:
@@ -57,24 +91,29 @@ def _unique_keys(items: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _json_lines(name: str, data: bytes) -> Iterator[tuple[str, Any]]:
-    return ((f"{name}, line {number}", _parse(line, name, number)) for number, line in _lines(name, data))
+def _json_lines(name: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+    return ((f"{name}, line {number}", _parse(line, name, number)) for number, line in _lines(name, file))
 
 
-def _json(name: str, data: bytes) -> Iterator[tuple[str, Any]]:
-    text = decode_text(data, name)
-    if not text.lstrip().startswith("["):  # `datasets` writes JSON lines under this extension
-        return _json_lines(name, data)
-    return ((f"{name}, row {number}", row) for number, row in enumerate(_parse(text, name, 1), 1))
-
-
-def _parquet(name: str, data: bytes) -> Iterator[tuple[str, Any]]:
-    try:
-        rows = pq.ParquetFile(pa.BufferReader(data)).read().to_pylist()
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{name}: not a readable Parquet file: {error}") from None
+def _json(name: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+    _, first = next(_lines(name, file), (0, ""))
+    if not first.lstrip().startswith("["):  # `datasets` writes JSON lines under this extension
+        return _json_lines(name, file)
+    file.seek(0)
+    rows = _parse(decode_text(file.read(), name), name, 1)
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _text_lines(name: str, data: bytes) -> Iterator[tuple[str, Any]]:
-    return ((f"{name}, line {number}", {"prompt": line}) for number, line in _lines(name, data))
+def _parquet(name: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+    try:
+        # Buffered, because one row group can be the whole file.
+        table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        batches = table.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield f"{name}, row {number}", row
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{name}: not a readable Parquet file: {error}") from None
+
+
+def _text_lines(name: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+    return ((f"{name}, line {number}", {"prompt": line}) for number, line in _lines(name, file))

@@ -5,9 +5,11 @@ import json
 from stages.core.config import Config
 from stages.core.job import Job
 from stages.core.prompt_order import prompts_of_iteration
-from stages.core.tables import IMPORTED, IMPORTED_STEPS, PAIRS, PROMPTS, Row, Table, built_table, group_by
+from stages.core.spool import Spool, SpooledGroups
+from stages.core.tables import IMPORTED, IMPORTED_STEPS, PROMPTS, Row, Table, TableWriter, built_table
 
 _SHARD_PROMPTS = 256
+_COLUMNS = ("prompt_id", "extra_json")
 
 
 def stored_table(config: Config) -> Table:
@@ -15,31 +17,34 @@ def stored_table(config: Config) -> Table:
 
 
 def write_slice(job: Job) -> None:
-    run, step, prepared = job.run, job.step, job.inputs["prompts"]
+    config, store, step, prepared = job.run.config, job.run.store, job.step, job.inputs["prompts"]
     if step.iteration is None:
-        prompts = job.read("prompts", PROMPTS)
+        prompts = Spool(PROMPTS.stream(store, prepared, _COLUMNS))
     else:
-        prompts = prompts_of_iteration(run.store, prepared, run.config.seed, step.iteration)
-    stored = group_by("prompt_id", job.read("prompts", IMPORTED))
-    when = "eval" if step.held_out else step.iteration
-    groups = [
-        [row | {"sample_id": f"{when}-{row['sample_id']}"} for row in stored[prompt["prompt_id"]]]
-        for prompt in prompts
-    ]
+        prompts = prompts_of_iteration(store, prepared, config.seed, step.iteration, _COLUMNS)
+    job.progress(0, len(prompts))
+    wanted = {prompt["prompt_id"] for prompt in prompts}
+    stored = SpooledGroups("prompt_id", IMPORTED.stream(store, prepared, where=("prompt_id", wanted)))
     job.summary = {name: prepared.summary[name] for name in ("tokenizer", "max_tokens")}
-    for shard, start in enumerate(range(0, len(groups), _SHARD_PROMPTS)):
-        rows = [row for group in groups[start : start + _SHARD_PROMPTS] for row in group]
-        stored_table(run.config).write(job.folder, rows, shard, tokenizer=job.summary["tokenizer"])
 
-    responses = [row for group in groups for row in group]
-    job.count(read=len(responses), kept=len(responses))
-    place = {"iteration": step.iteration or 0}
-    if run.config.shape == "pairs":
-        PAIRS.write(
-            job.folder, [place | _pair(prompt, *group) for prompt, group in zip(prompts, groups, strict=True)]
-        )
-    elif run.config.shape != "completions":
-        built_table(run.config.material).write(job.folder, [place | row for row in responses])
+    when, place = "eval" if step.held_out else step.iteration, {"iteration": step.iteration or 0}
+    built = TableWriter(built_table(config.material), job.folder)
+    count = 0
+    for shard, start in enumerate(range(0, len(prompts), _SHARD_PROMPTS)):
+        rows: list[Row] = []
+        for prompt in prompts[start : start + _SHARD_PROMPTS]:
+            group = [row | {"sample_id": f"{when}-{row['sample_id']}"} for row in stored[prompt["prompt_id"]]]
+            rows += group
+            if config.shape == "pairs":
+                built.extend([place | _pair(prompt, *group)])
+            elif config.shape != "completions":
+                built.extend(place | row for row in group)
+            job.advance(1)
+        stored_table(config).write(job.folder, rows, shard, tokenizer=job.summary["tokenizer"])
+        count += len(rows)
+    job.count(read=count, kept=count)
+    if config.shape != "completions":
+        built.close()
 
 
 def _pair(prompt: Row, chosen: Row, rejected: Row) -> Row:

@@ -3,25 +3,29 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Iterator
 from itertools import takewhile
 
 from jinja2 import TemplateError
 
+from stages.core.activity import note_work
 from stages.core.errors import InputError
 from stages.core.hashing import derive_seed, digest_json
 from stages.core.job import Job, Stage
+from stages.core.location import Location
 from stages.core.prompt_order import PACE_FILE, Pace, earlier_pace
 from stages.core.run import Run
-from stages.core.tables import DROPPED, PROMPTS, Row, Table
+from stages.core.tables import DROPPED, PROMPTS, Row, TableWriter
 from stages.models.description import context_length, load_model_config
 from stages.models.encoding import Encoder
 from stages.models.tokenizer import as_messages, vocabulary_digest
-from stages.prepare.records import Record, read_records
+from stages.prepare.pinned import open_pinned
+from stages.prepare.records import Record, stream_records
+from stages.prepare.remembering import RememberingTokenizer
 from stages.prepare.shapes import Parsed, Unusable, parse
 from stages.prepare.slices import stored_table, write_slice
 from stages.prepare.step_labels import parse_steps
 
-_SHARD_ROWS = 50_000
 _ROWS_OF = {
     "prompts": "prompts",
     "completions": "prompts with stored completions",
@@ -36,6 +40,7 @@ class PrepareStage(Stage):
         super().__init__(run)
         config = run.config
         self.encoder = Encoder(run)
+        self.encoder.tokenizer = RememberingTokenizer(self.encoder.tokenizer)
         folder = run.model_folder(config.model, weights=False)
         self.context = context_length(load_model_config(folder, config.trust_remote_code))
         limits = (self.context, config.train.max_length if config.train else None)
@@ -46,47 +51,57 @@ class PrepareStage(Stage):
             write_slice(job)
             return
         source = self.run.config.data.source(job.step.held_out)
-        records = read_records(source, self.run.read_source(source))
-        prompts: list[Row] = []
-        responses: list[Row] = []
-        dropped: list[Row] = []
+        vocabulary = vocabulary_digest(self.encoder.tokenizer)
+        prompts = TableWriter(PROMPTS, job.folder, tokenizer=vocabulary)
+        responses = TableWriter(stored_table(self.run.config), job.folder, tokenizer=vocabulary)
+        dropped = TableWriter(DROPPED, job.folder)
+        reasons: Counter[str] = Counter()
         seen: Counter[str] = Counter()
-        for number, record in enumerate(records, 1):
-            job.progress(number, len(records))
+        first_dropped = ""
+        for record in self._records(job, source):
             parsed = None
             try:
                 parsed = self._parse(record, job.step.held_out)
                 if self._belongs(parsed, job.step.held_out):
                     prompt, own = self._rows(parsed, record, seen)
-                    prompts.append(prompt)
-                    responses += own
+                    prompts.extend([prompt])
+                    responses.extend(own)
             except Unusable as why:
                 if self._belongs(parsed, job.step.held_out):
-                    dropped.append({"id": record.place.removeprefix(f"{source}, "), "reason": str(why)})
+                    place = record.place.removeprefix(f"{source}, ")
+                    dropped.extend([{"id": place, "reason": str(why)}])
+                    reasons[str(why)] += 1
+                    first_dropped = first_dropped or place
             except TemplateError as error:
                 raise InputError(f"{record.place}: the chat template failed: {error}") from None
 
-        job.count(
-            read=len(prompts) + len(dropped), kept=len(prompts), dropped=(row["reason"] for row in dropped)
-        )
-        self._report_drops(job, source, dropped)
-        job.summary = {
-            "tokenizer": vocabulary_digest(self.encoder.tokenizer),
-            "is_chat": self.encoder.is_chat,
-        }
-        _write(job, PROMPTS, prompts)
-        DROPPED.write(job.folder, dropped)
-        if responses:
+        job.count(read=prompts.count + dropped.count, kept=prompts.count, dropped=reasons.elements())
+        self._report_drops(job, source, first_dropped)
+        job.summary = {"tokenizer": vocabulary, "is_chat": self.encoder.is_chat}
+        prompts.close()
+        dropped.close()
+        if responses.count:
             job.summary["max_tokens"] = self.context  # not the setting, which would be in no digest
-            _write(job, stored_table(self.run.config), responses)
+            responses.close()
         if not job.step.held_out:
-            pace = self._pace(job, len(prompts))
+            pace = self._pace(job, prompts.count)
             (job.folder / PACE_FILE).write_text(pace.model_dump_json())
             job.summary["pace"] = pace.model_dump()
             what = _ROWS_OF[self.run.config.shape]
             form = ", through the chat template" if self.encoder.is_chat else ", as plain text"
             form *= self.run.config.shape != "steps"  # a PRM has a layout of its own
             job.note("prompts", f"{pace.prompts / pace.iterations:.6g} {what} an iteration{form}")
+
+    def _records(self, job: Job, source: str) -> Iterator[Record]:
+        location = Location.parse(source)
+        with open_pinned(location, self.run.pins[source].digest) as file:
+            total = 0
+            for _ in stream_records(source, file):  # finds a broken line before any time goes into tokens
+                note_work()
+                total += 1
+            for number, record in enumerate(stream_records(source, file), 1):
+                job.progress(number, total)
+                yield record
 
     def _parse(self, record: Record, held_out: bool) -> Parsed:
         config = self.run.config
@@ -142,14 +157,14 @@ class PrepareStage(Stage):
             for index, own in responses
         ]
 
-    def _report_drops(self, job: Job, source: str, dropped: list[Row]) -> None:
+    def _report_drops(self, job: Job, source: str, first: str) -> None:
         rows = job.rows
         if not rows.read:
             side = "held-out" if job.step.held_out else "training"
             raise InputError(f"data.eval_share: it leaves {source} no {side} row.")
-        if not dropped:
+        if not rows.dropped:
             return
-        reasons = f"{rows.describe_drops()}; the first is {dropped[0]['id']}"
+        reasons = f"{rows.describe_drops()}; the first is {first}"
         if "prompt_too_long" in rows.dropped:
             limit, origin = self._prompt_limit()
             reasons += f"; {origin} allows {limit} tokens"
@@ -157,7 +172,7 @@ class PrepareStage(Stage):
             reasons += f"; train.max_length or the model's context allows {self.max_tokens} tokens"
         if not rows.kept:
             raise InputError(f"{source}: no prompt is left ({reasons}).")
-        job.warn(job.step.name, f"{source}: dropped {len(dropped)} of {rows.read} rows ({reasons})")
+        job.warn(job.step.name, f"{source}: dropped {rows.read - rows.kept} of {rows.read} rows ({reasons})")
 
     def _prompt_limit(self) -> tuple[int | None, str]:
         config, context = self.run.config, self.context
@@ -182,8 +197,3 @@ class PrepareStage(Stage):
         return earlier_pace(self.run.store, job.task) or Pace(
             prompts=available, iterations=min(config.iterations, available)
         )
-
-
-def _write(job: Job, table: Table, rows: list[Row]) -> None:
-    for shard, start in enumerate(range(0, len(rows), _SHARD_ROWS)):
-        table.write(job.folder, rows[start : start + _SHARD_ROWS], shard, tokenizer=job.summary["tokenizer"])

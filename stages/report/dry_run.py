@@ -38,6 +38,8 @@ def dry_run_lines(plan: Plan) -> list[str]:
     goal = Goal.whole_run(plan)
     find_work(plan, goal)  # raises what the run would
     work = find_work(plan, goal, foresee=True)
+    if not work.todo:
+        return [f"Nothing to do: all {len(plan.steps)} steps are done."]
     try:
         before = Plan(Run.open(str(plan.run.store.root)))
     except InputError:  # it has not been started
@@ -47,8 +49,7 @@ def dry_run_lines(plan: Plan) -> list[str]:
         step = plan.steps[name]
         reasons.setdefault(step.title, []).extend(_reasons(plan, work, step, before))
     lines = [f"{title}: {'; '.join(dict.fromkeys(own))}" for title, own in reasons.items()]
-    total = f"{len(work.todo)} of {len(plan.steps)} steps would run."
-    return [*lines, total if lines else f"Nothing to do: all {len(plan.steps)} steps are done."]
+    return [*lines, f"{len(work.todo)} of {len(plan.steps)} steps would run."]
 
 
 def explain_restoring(plan: Plan, work: Work, name: str) -> str:

@@ -1,6 +1,7 @@
 """A run's tables as people want them: joined, with text beside the ids."""
 
 import json
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from stages.core.config import Config
@@ -9,6 +10,7 @@ from stages.core.fork import PARENTS_PROMPTS
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
 from stages.core.prompt_order import prompts_of_iteration
+from stages.core.spool import SpooledDict, spool_by
 from stages.core.steps import built_step, samples_step
 from stages.core.tables import (
     METRICS,
@@ -21,11 +23,11 @@ from stages.core.tables import (
     STEPS,
     Row,
     built_table,
-    index_by,
 )
 
 TABLES = ("prompts", "rollouts", "scores", "pairs", "selected", "steps", "metrics")
 _BUILT = ("pairs", "selected", "steps")
+_SAID = ("sample_id", "prompt_id", "completion")
 
 
 def finished(plan: Plan, kind: str, index: int | str | None) -> Manifest:
@@ -43,23 +45,25 @@ def finished(plan: Plan, kind: str, index: int | str | None) -> Manifest:
 
 
 def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None) -> list[Row]:
+    return list(stream_rows(plan, what, iteration, policy))
+
+
+def stream_rows(plan: Plan, what: str, iteration: int | None, policy: int | None) -> Iterator[Row]:
+    """A request that cannot be met is refused at once, and not when the first row is asked for."""
     config, store, held_out = plan.run.config, plan.run.store, policy is not None
     if held_out and what in ("pairs", "selected", "metrics"):
         raise InputError(f"--policy picks held-out samples, which have no {what}. Use --iteration.")
     prepared = finished(plan, "prepare", "eval" if held_out else "train")
-    prompts = PROMPTS.rows(store, prepared)
     if what == "prompts" and iteration is None:
-        return [_prompt(row) for row in prompts]
+        return map(_prompt, PROMPTS.stream(store, prepared))
 
     if what in _BUILT and config.build is None and config.shape in ("prompts", "completions"):
         raise InputError("This run has no build step.")
-    inherited = (made for name, made in plan.done.items() if name.startswith(PARENTS_PROMPTS))
-    earlier = [row for made in inherited for row in PROMPTS.rows(store, made)]
-    texts = {row["prompt_id"]: json.loads(row["prompt_json"]) for row in earlier + prompts}
+    texts = SpooledDict() if what in ("prompts", "metrics") else _prompt_texts(plan, prepared)
     if what in _BUILT and not plan.run.fork and what != (built := built_table(config.material).name):
         raise InputError(f"This run makes no {what}. What it trains on is exported as `{built}`.")
     if what == "steps" and held_out and config.train:
-        return [_steps(row, texts) for row in STEP_SCORES.rows(store, finished(plan, "validate", policy))]
+        return (_steps(row, texts) for row in STEP_SCORES.stream(store, finished(plan, "validate", policy)))
     if held_out and config.evaluates_by_loss:
         policy = 0  # every policy is measured on the same responses
     manifest = finished(plan, _made_by(config, what, held_out), policy if held_out else iteration)
@@ -72,43 +76,61 @@ def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None)
     if sampled and not held_out:
         prepared = store.find(prepared.name, sampled.inputs["prompts"].key) or prepared
 
-    def rollouts(of: int) -> list[Row]:
-        rows = ROLLOUTS.rows(store, plan.done[samples_step(config, of, held_out)])
-        fork = plan.run.fork
-        mark = {"off_policy": not held_out and of in fork.off_policy} if fork and fork.off_policy else {}
-        return [row | {"prompt": texts[row["prompt_id"]]} | mark for row in rows]
+    def rollouts(of: int, columns: Collection[str] | None = None) -> Iterator[Row]:
+        return ROLLOUTS.stream(store, plan.done[samples_step(config, of, held_out)], columns)
 
     match what:
         case "prompts":
-            return [
-                _prompt(row)
-                for row in prompts_of_iteration(store, prepared, manifest.settings["seed"], index)
-            ]
+            return map(_prompt, prompts_of_iteration(store, prepared, manifest.settings["seed"], index))
         case "rollouts":
-            return rollouts(index)
+            fork = plan.run.fork
+            mark = (
+                {"off_policy": not held_out and index in fork.off_policy} if fork and fork.off_policy else {}
+            )
+            return (row | {"prompt": texts[row["prompt_id"]]} | mark for row in rollouts(index))
         case "scores":
-            scores = index_by("sample_id", SCORES.rows(store, manifest))
-            shown = ("sample_id", "prompt_id", "prompt", "completion", "finish_reason")
-            return [{name: row[name] for name in shown} | scores[row["sample_id"]] for row in rollouts(index)]
+            scores = spool_by("sample_id", SCORES.stream(store, manifest))
+            return (
+                _scored(row, texts) | scores[row["sample_id"]]
+                for row in rollouts(index, [*_SAID, "finish_reason"])
+            )
         case "steps":
-            return [_steps(row, texts) for row in STEPS.rows(store, manifest)]
+            return (_steps(row, texts) for row in STEPS.stream(store, manifest))
         case "pairs" | "selected":
-            pairs = (PAIRS if what == "pairs" else SELECTED).rows(store, manifest)
-            origins = {pair["iteration"] for pair in pairs}
-            samples = index_by("sample_id", (row for origin in origins for row in rollouts(origin)))
+            table = PAIRS if what == "pairs" else SELECTED
+            origins = {row["iteration"] for row in table.stream(store, manifest, ["iteration"])}
+            samples = spool_by("sample_id", (row for origin in origins for row in rollouts(origin, _SAID)))
+            rows = table.stream(store, manifest)
             if what == "selected":
-                return [
-                    row | {name: samples[row["sample_id"]][name] for name in ("prompt", "completion")}
-                    for row in pairs
-                ]
-            return [
+                return (row | _said(samples[row["sample_id"]], texts) for row in rows)
+            is_chat = prepared.summary["is_chat"]
+            return (
                 pair
                 | _trl_columns(
-                    samples[pair["chosen_id"]], samples[pair["rejected_id"]], prepared.summary["is_chat"]
+                    _said(samples[pair["chosen_id"]], texts), samples[pair["rejected_id"]], is_chat
                 )
-                for pair in pairs
-            ]
-    return METRICS.rows(store, manifest)
+                for pair in rows
+            )
+    return METRICS.stream(store, manifest)
+
+
+def _prompt_texts(plan: Plan, prepared: Manifest) -> SpooledDict:
+    """The run's own prompts, and those of the samples that it inherited."""
+    inherited = [made for name, made in plan.done.items() if name.startswith(PARENTS_PROMPTS)]
+    return SpooledDict(
+        (row["prompt_id"], json.loads(row["prompt_json"]))
+        for made in (*inherited, prepared)
+        for row in PROMPTS.stream(plan.run.store, made, ["prompt_id", "prompt_json"])
+    )
+
+
+def _said(rollout: Row, texts: Mapping[str, Any]) -> Row:
+    return {"prompt": texts[rollout["prompt_id"]], "completion": rollout["completion"]}
+
+
+def _scored(rollout: Row, texts: Mapping[str, Any]) -> Row:
+    ids = {name: rollout[name] for name in ("sample_id", "prompt_id")}
+    return ids | _said(rollout, texts) | {"finish_reason": rollout["finish_reason"]}
 
 
 def _made_by(config: Config, what: str, held_out: bool) -> str:
@@ -118,7 +140,7 @@ def _made_by(config: Config, what: str, held_out: bool) -> str:
     return step(config, 0, held_out).rpartition("/")[0]
 
 
-def _steps(row: Row, texts: Row) -> Row:
+def _steps(row: Row, texts: Mapping[str, Any]) -> Row:
     """In TRL's stepwise format, which Baton reads too."""
     return {"prompt": texts[row["prompt_id"]], "completions": row.pop("steps"), **row}
 

@@ -1,17 +1,18 @@
 """Where a run stands."""
 
+import contextlib
 from typing import Any
 
+from pydantic import ValidationError
 from rich.console import Console
 from rich.table import Table
 
-from stages.core.activity import read_activity
-from stages.core.plan import Plan
+from stages.core.activity import Activity, read_activity
+from stages.core.plan import Plan, collector_paused
 from stages.core.results import evaluations
 from stages.core.step import STAGES, Step
 from stages.core.store import POLICY
 from stages.report.lines import describe_fork
-from stages.report.summary import evaluation_table
 
 _STYLES = {
     "done": "green",
@@ -23,10 +24,12 @@ _STYLES = {
 }
 
 
+@collector_paused()
 def run_status(plan: Plan) -> dict[str, Any]:
     plan.audit("sizes")
     fork = plan.run.fork
-    states = {name: _step_state(plan, step) for name, step in plan.steps.items()}
+    active = _active_keys(plan)
+    states = {name: _step_state(plan, step, active) for name, step in plan.steps.items()}
     by_iteration: dict[int, dict[str, list[Step]]] = {}
     for step in plan.steps.values():
         if step.iteration is not None:
@@ -50,6 +53,8 @@ def run_status(plan: Plan) -> dict[str, Any]:
 
 
 def print_status(status: dict[str, Any], console: Console) -> None:
+    from stages.report.summary import evaluation_table  # which loads pyarrow, and JSON needs none
+
     console.print(f"{status['run_dir']}: {status['state']}", markup=False, soft_wrap=True)
     if fork := status["fork"]:
         console.print(describe_fork(fork), markup=False, soft_wrap=True)
@@ -68,9 +73,18 @@ def print_status(status: dict[str, Any], console: Console) -> None:
         console.print(f"\n{name}: {error}", markup=False, soft_wrap=True)
 
 
-def _step_state(plan: Plan, step: Step) -> dict[str, Any]:
-    store = plan.run.store
-    activity = read_activity(store, plan.tasks[step.name]) if step.name in plan.tasks else None
+def _active_keys(plan: Plan) -> set[str]:
+    """One listing, in place of a look for every step."""
+    keys = set()
+    for file in (plan.run.store.root / "activity").children():
+        with contextlib.suppress(ValidationError, IsADirectoryError):
+            keys.add(Activity.model_validate_json(file.read_if_present() or b"").key)
+    return keys
+
+
+def _step_state(plan: Plan, step: Step, active: set[str]) -> dict[str, Any]:
+    store, task = plan.run.store, plan.tasks.get(step.name)
+    activity = read_activity(store, task) if task and task.key in active else None
     if activity and activity.is_alive:
         return {"state": "running", "done": activity.done, "total": activity.total}
     if step.name in plan.done and (faulty := plan.damaged(step.name)):

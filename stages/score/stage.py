@@ -1,6 +1,9 @@
 """The score stage: each scorer's values are one artifact, and the rewards made of them another."""
 
 import json
+from array import array
+from collections import Counter
+from collections.abc import Mapping
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -9,6 +12,7 @@ from stages.core.errors import InputError, StageError
 from stages.core.job import Job, Stage
 from stages.core.run import Run
 from stages.core.shards import ShardWriter
+from stages.core.spool import SpooledDict, spool_by
 from stages.core.tables import (
     DETAILED_VALUES,
     DETAILS,
@@ -16,8 +20,8 @@ from stages.core.tables import (
     ROLLOUTS,
     VALUES,
     Row,
-    index_by,
     scores_table,
+    unique,
 )
 from stages.score.judge import JudgeScorer
 from stages.score.math_answer import MathScorer
@@ -69,12 +73,7 @@ class ScoreStage(Stage):
         job.progress(0, total)
         config = next(scorer for scorer in self.config.scorers if scorer.title == title)
         scorer = self._scorer(config)
-        prompts = index_by("prompt_id", job.read("prompts", PROMPTS))
-        extras = {name: json.loads(prompt["extra_json"]) for name, prompt in prompts.items()}
-        absent = dict.fromkeys(column for extra in extras.values() for column in extra)
-        routed = {name: extra for name, extra in extras.items() if _is_routed(config, extra)}
-        if 0 in (job.step.iteration, job.step.policy) and not job.step.continues:
-            _check_data(job, config, scorer, routed, absent)
+        prompts, absent = self._routed_prompts(job, config, scorer)
         most_steps = needed = 0
         skipped: list[str] = []
         failures: list[str] = []
@@ -82,7 +81,7 @@ class ScoreStage(Stage):
         table = DETAILED_VALUES if config.kind in DETAILS else VALUES
         shards = ShardWriter(job, table, len(ROLLOUTS.file_names(sampled)))
         for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, sampled)):
-            own = [rollout for rollout in rollouts if rollout["prompt_id"] in routed]
+            own = [rollout for rollout in rollouts if rollout["prompt_id"] in prompts]
             # A failure does not count where a rule overrides the score.
             counted = {row["sample_id"] for row in own if not overriding_rule(row, self._rules(job))}
             job.advance(len(rollouts) - len(own))
@@ -90,10 +89,8 @@ class ScoreStage(Stage):
                 rows, reasons = earlier
                 job.advance(len(own))
             else:
-                responses = [
-                    _response(prompts[row["prompt_id"]], absent | extras[row["prompt_id"]], row)
-                    for row in own
-                ]
+                asked = {name: prompts[name] for name in {row["prompt_id"] for row in own}}
+                responses = [_response(asked[row["prompt_id"]], absent, row) for row in own]
                 outcomes = scorer.score(responses, job.advance) if own else []
                 values = {
                     row["sample_id"]: _value_columns(one) for row, one in zip(own, outcomes, strict=True)
@@ -116,6 +113,27 @@ class ScoreStage(Stage):
         if most_steps == 1:
             job.warn(f"{title} steps", f"{title} found no response with two steps; check its `separator`")
 
+    def _routed_prompts(self, job: Job, config: ScorerConfig, scorer: Scorer) -> tuple[SpooledDict, Row]:
+        """The sampled prompts that go to this scorer, and None for every column that any row has."""
+        store, checks = self.run.store, 0 in (job.step.iteration, job.step.policy) and not job.step.continues
+        sampled = {row["prompt_id"] for row in ROLLOUTS.stream(store, job.inputs["rollouts"], ["prompt_id"])}
+        extras, routed = SpooledDict(), set()
+        absent: Row = {}
+        for row in unique(
+            "prompt_id", PROMPTS.stream(store, job.inputs["prompts"], ["prompt_id", "extra_json"])
+        ):
+            name, extra = row["prompt_id"], json.loads(row["extra_json"])
+            absent |= dict.fromkeys(extra)
+            if _is_routed(config, extra):
+                if name in sampled:
+                    routed.add(name)
+                if checks:
+                    extras[name] = extra
+        if checks:
+            _check_data(job, config, scorer, extras, absent)
+        rows = PROMPTS.stream(store, job.inputs["prompts"], where=("prompt_id", routed))
+        return spool_by("prompt_id", rows), absent
+
     def _rules(self, job: Job) -> ScoreConfig:
         """The end of a solution is no whole response, so it is never too short."""
         return self.config.model_copy(update={"min_tokens": 0}) if job.step.continues else self.config
@@ -135,23 +153,26 @@ class ScoreStage(Stage):
         self._check_unfinished(job)
         held_out = job.step.measures
         titles = [scorer.title for scorer in self.config.running(held_out)]
-        values = {title: index_by("sample_id", job.read(f"values/{title}", VALUES)) for title in titles}
-        rewards: list[float] = []
-        dropped: list[str] = []
+        values = {
+            title: spool_by("sample_id", VALUES.stream(self.run.store, job.inputs[f"values/{title}"]))
+            for title in titles
+        }
+        rules, rewards = self._rules(job), array("d")
+        dropped: Counter[str] = Counter()
         for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, job.inputs["rollouts"])):
             rows = [
                 reward_row(
                     rollout,
                     {title: values[title][rollout["sample_id"]] for title in titles},
-                    self._rules(job),
+                    rules,
                     held_out,
                 )
                 for rollout in rollouts
             ]
             scores_table(self.config.running(held_out)).write(job.folder, rows, shard)
-            rewards += [row["reward"] for row in rows if row["reward"] is not None]
-            dropped += [row["reason"] for row in rows if row["reward"] is None]
-        job.count(read=job.inputs["rollouts"].rows.kept, kept=len(rewards), dropped=dropped)
+            rewards.extend(row["reward"] for row in rows if row["reward"] is not None)
+            dropped.update(row["reason"] for row in rows if row["reward"] is None)
+        job.count(read=job.inputs["rollouts"].rows.kept, kept=len(rewards), dropped=dropped.elements())
         job.summary = {"reward_mean": fmean(rewards) if rewards else None}
 
     def _check_unfinished(self, job: Job) -> None:
@@ -185,13 +206,13 @@ def _create_scorer(run: Run, config: ScorerConfig) -> Scorer:
     return MathScorer(config) if config.kind == "math" else JudgeScorer(config)
 
 
-def _response(prompt: Row, extra: Row, rollout: Row) -> Response:
+def _response(prompt: Row, absent: Row, rollout: Row) -> Response:
     return Response(
         prompt=json.loads(prompt["prompt_json"]),
         is_chat=prompt["is_chat"],
         completion=rollout["completion"],
         completion_ids=rollout["completion_token_ids"],
-        extra=extra,
+        extra=absent | json.loads(prompt["extra_json"]),
         starts_in_reasoning=prompt.get("opens_reasoning", False),
     )
 
@@ -200,7 +221,9 @@ def _is_routed(config: ScorerConfig, extra: Row) -> bool:
     return all(extra.get(column) in wanted for column, wanted in config.when.items())
 
 
-def _check_data(job: Job, config: ScorerConfig, scorer: Scorer, routed: dict[str, Row], columns: Row) -> None:
+def _check_data(
+    job: Job, config: ScorerConfig, scorer: Scorer, routed: Mapping[str, Row], columns: Row
+) -> None:
     if unknown := [column for column in config.when if column not in columns]:
         raise InputError(
             f"The scorer {config.title} is routed by the column {unknown[0]!r}, which no row has. "
