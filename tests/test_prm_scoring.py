@@ -148,6 +148,20 @@ def test_a_layout_must_be_known_and_known_once(project, prm):
         project.run(*prm, "score.scorers.0.model=policy")
 
 
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('{"marker": ".", "go', r"prm\.json is not JSON"),
+        ('{"head": "other"}', r"prm\.json: head: Input should be"),
+        ('{"format_version": 99, "head": "other"}', r"prm\.json has format version 99"),
+    ],
+)
+def test_a_layout_that_cannot_be_read_is_named_and_no_preset_takes_its_place(project, prm, text, said):
+    project.write("prm/prm.json", text)
+    with pytest.raises(InputError, match=said):
+        project.run(*prm, "score.scorers.0.preset=versaprm")
+
+
 def test_steps_are_stored_and_reduced_for_pairs_winners_and_advantages_without_rescoring(project, prm):
     assert [REDUCTIONS[name]([0.9, 0.2, 0.8]) for name in ("min", "product", "last")] == pytest.approx(
         [0.2, 0.144, 0.8]
@@ -172,7 +186,7 @@ def test_steps_are_stored_and_reduced_for_pairs_winners_and_advantages_without_r
 def test_ppo_takes_each_steps_reward_at_that_steps_last_policy_token(project, prm, monkeypatch):
     seen, step = [], Trainer.step
     monkeypatch.setattr(
-        Trainer, "step", lambda self, batch, rate: seen.extend(batch) or step(self, batch, rate)
+        Trainer, "step", lambda self, batch, *rest: seen.extend(batch) or step(self, batch, *rest)
     )
     scorers = (
         "score.scorers=[{kind: prm, model: prm, weight: 2}, {kind: python, function: 'rewards.py:vowels'}]"

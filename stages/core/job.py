@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import logging
+import shlex
 import sys
 import time
 from collections import Counter
@@ -12,10 +13,12 @@ from typing import Any
 
 from stages.core import stopping
 from stages.core.activity import Heartbeat
+from stages.core.errors import StageError
 from stages.core.manifest import InputEntry, Manifest, RowCounts, digest_files
 from stages.core.plan import Task
 from stages.core.run import Run
 from stages.core.saves import Saves
+from stages.core.selection import stage_flags
 from stages.core.store import Draft, key_folder
 from stages.core.tables import Row, Table
 
@@ -91,6 +94,9 @@ class Stage:
     def perform(self, job: Job) -> None:
         raise NotImplementedError
 
+    def rest(self) -> None:
+        """Give GPU memory back. The next job takes it again."""
+
     def wait_for_ranks(self) -> None:
         """Return once every rank has got here."""
 
@@ -98,7 +104,9 @@ class Stage:
 def execute(stage: Stage, task: Task) -> None:
     job = Job(stage.run, task)
     with stopping.scope():
-        if stage.is_leader:
+        if task.share:
+            _perform_share(stage, job)
+        elif stage.is_leader:
             log.info("%s: started, key %s", task.step.name, task.key)
             if task.forced:
                 job.saves.clear()
@@ -112,17 +120,30 @@ def execute(stage: Stage, task: Task) -> None:
         stage.wait_for_ranks()
 
 
+class ShareDone(BaseException):
+    """Ends a job that has saved its share of the shards."""
+
+
+def _perform_share(stage: Stage, job: Job) -> None:
+    log.info("%s: share %s started, key %s", job.step.name, job.task.share, job.task.key)
+    try:
+        with job.heartbeat, contextlib.suppress(ShareDone):
+            stage.perform(job)
+    finally:
+        job.draft.discard()
+
+
 def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
     task, draft = job.task, job.draft
     started = time.time()
     try:
         stage.perform(job)
         files = draft.seal()
+        if task.restores and task.restores.digest != digest_files(files):
+            _handle_difference(job, task.restores)
     except BaseException:
         draft.discard()
         raise
-    if task.restores and task.restores.digest != digest_files(files):
-        job.warn(task.step.name, f"{task.step.title} came out differently, so what was made from it is stale")
     committed = draft.commit(
         task.step.shelf,
         Manifest(
@@ -152,6 +173,21 @@ def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
     else:
         draft.discard()
     return committed
+
+
+def _handle_difference(job: Job, original: Manifest) -> None:
+    step, store = job.step, job.run.store
+    if not job.task.must_match:
+        job.warn(step.name, f"{step.title} came out differently, so what was made from it is stale")
+        return
+    store.lost_mark(original).write(b"")
+    job.saves.clear()
+    command = shlex.join(["baton", "stage", step.stage, str(store.root), *stage_flags(step), "--force"])
+    raise StageError(
+        f"{step.title} came out differently this time, as it can on a GPU, so the files in "
+        f"{store.root / original.prefix} cannot be restored. The run is as it was, and goes on with whatever "
+        f"does not need them. To take a new {step.title}, and redo all that was made from the old: {command}"
+    )
 
 
 def _library_versions() -> dict[str, str]:

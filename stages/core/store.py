@@ -4,17 +4,18 @@ import contextlib
 import io
 import itertools
 import os
+import re
 import shutil
-import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
+from stages.core.cache import cache_entry, release
 from stages.core.errors import DamageError
 from stages.core.hashing import digest_bytes, digest_stream
 from stages.core.integrity import faulty_files, remember_whole, stamps_file
-from stages.core.location import Location, cache_folder, flush_folder
+from stages.core.location import Location, flush_folder
 from stages.core.manifest import FileEntry, FileSet, Manifest, digest_files, encode_record, parse_record
 
 # The parts of a train artifact that retention can remove.
@@ -45,7 +46,8 @@ class Store:
         return next(reversed(self.attempts(shelf, key)), None)
 
     def keys(self, shelf: str) -> list[str]:
-        return [folder.name for folder in (self.root / "artifacts" / shelf).children()]
+        names = (folder.name for folder in (self.root / "artifacts" / shelf).children())
+        return [name for name in names if re.fullmatch(r"[0-9a-f]{20}", name)]
 
     def has_any(self, shelf: str) -> bool:
         """Whether anything was ever committed on this shelf, under any key."""
@@ -60,6 +62,10 @@ class Store:
     def pruned_parts(self, manifest: Manifest) -> set[str]:
         return {part for part in CHECKPOINT if _read_record(self.pruned_mark(manifest, part)) is not None}
 
+    def lost_mark(self, manifest: Manifest) -> Location:
+        """On a damaged artifact that came out differently when it was made again."""
+        return self.root / f"{manifest.prefix}.lost"
+
     def read(self, made: FileSet, name: str) -> bytes:
         file = self.root / made.prefix / name
         data = file.read_if_present()
@@ -72,7 +78,8 @@ class Store:
         stored = folder = self.root / made.prefix
         files = made.files_under(part and f"{part}/")
         if not stored.is_local:
-            folder = Location.parse(str(cache_folder() / "artifacts" / digest_files(made.files)))
+            size = sum(entry.size for entry in files.values())
+            folder = Location.parse(str(cache_entry("artifacts", digest_files(files), size)))
             for name in faulty_files(folder, files):
                 with contextlib.suppress(FileNotFoundError):
                     (stored / name).download(Path(folder.path, name))
@@ -111,7 +118,8 @@ class Draft:
     @cached_property
     def folder(self) -> Path:
         if not self._target.is_local:
-            return Path(tempfile.mkdtemp(prefix="baton-draft-"))
+            (folder := cache_entry("drafts", uuid.uuid4().hex)).mkdir()
+            return folder
         Path(self._target.path).mkdir(parents=True)
         return Path(self._target.path)
 
@@ -144,6 +152,7 @@ class Draft:
     def release(self) -> None:
         if not self._target.is_local and "folder" in vars(self):
             shutil.rmtree(self.folder, ignore_errors=True)
+            release(self.folder)
 
     def _seal_file(self, path: Path) -> tuple[str, FileEntry]:
         name = path.relative_to(self.folder).as_posix()

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from typing import IO
 
 from stages.core.hashing import digest_stream
-from stages.core.location import Location
-from stages.core.sources import changed_during_run
+from stages.core.sources import Pin, changed_during_run, locate
 
 
 @contextlib.contextmanager
-def open_pinned(location: Location, digest: str) -> Iterator[IO[bytes]]:
+def open_pinned(source: str, pin: Pin) -> Iterator[IO[bytes]]:
     """A private copy, so that the bytes that were checked are the ones that are read."""
+    location = locate(source, pin)
     with tempfile.TemporaryFile(prefix="baton-source-") as copy:
-        with location.fs.open(location.path, "rb") as source:
-            shutil.copyfileobj(source, copy)
+        with location.fs.open(location.path, "rb") as original:
+            shutil.copyfileobj(original, copy)
         copy.seek(0)
-        if digest_stream(copy) != digest:
-            raise changed_during_run(str(location))
+        if digest_stream(copy) != pin.digest:
+            raise changed_during_run(source)
         yield copy

@@ -12,7 +12,6 @@ from stages.core.activity import note_work
 from stages.core.errors import InputError
 from stages.core.hashing import derive_seed, digest_json
 from stages.core.job import Job, Stage
-from stages.core.location import Location
 from stages.core.prompt_order import PACE_FILE, Pace, earlier_pace
 from stages.core.run import Run
 from stages.core.tables import DROPPED, PROMPTS, Row, TableWriter
@@ -93,8 +92,7 @@ class PrepareStage(Stage):
             job.note("prompts", f"{pace.prompts / pace.iterations:.6g} {what} an iteration{form}")
 
     def _records(self, job: Job, source: str) -> Iterator[Record]:
-        location = Location.parse(source)
-        with open_pinned(location, self.run.pins[source].digest) as file:
+        with open_pinned(source, self.run.pins[source]) as file:
             total = 0
             for _ in stream_records(source, file):  # finds a broken line before any time goes into tokens
                 note_work()
