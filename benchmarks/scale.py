@@ -1,7 +1,7 @@
 """How time and memory grow with the data, and with the number of iterations.
 
     python benchmarks/scale.py data [--sizes 100000 1000000]
-    python benchmarks/scale.py plan [--iterations 1000]
+    python benchmarks/scale.py plan [--iterations 1000] [--evaluate-every 1]
 
 Each figure is that of a whole command in a process of its own, start-up included.
 """
@@ -33,7 +33,7 @@ model: ../model
 score: {scorers: [{kind: python, function: "rewards.py:vowels"}]}
 """
 _STORED = _SHARED + "data: {train: data.jsonl}\nbuild: {pairing: best_worst}\n"
-_ONLINE = _SHARED + "data: {train: data.jsonl, eval: data.jsonl}\ngenerate: {}\ntrain: {algorithm: dpo}\n"
+_ONLINE = _SHARED + "generate: {}\ntrain: {algorithm: dpo}\n"
 _REWARDS = """
 def vowels(completions, **columns):
     return [sum(map(text.count, "aei")) + len(text) / 1000 for text in completions]
@@ -46,6 +46,7 @@ started = time.process_time()
 plan = Plan(Run.open("run"))
 print(f"{time.process_time() - started:.2f} s of CPU for {len(plan.done)} of {len(plan.steps)} steps")
 """
+_EVALUATION = ("reward_mean", "reward_change", "win_rate", "kl", "length_mean", "unfinished_share")
 _CHECKPOINT = (
     *(f"policy/{name}" for name in ("config.json", "generation_config.json", "model.safetensors")),
     *(f"policy/{name}" for name in ("tokenizer.json", "tokenizer_config.json")),
@@ -58,10 +59,12 @@ class Cost:
     wall: float
     cpu: float
     peak_bytes: int
+    load: float  # the machine's average over the last minute; above the core count, wall time means little
     output: str
 
     def __str__(self) -> str:
-        return f"{self.wall:8.2f} s wall {self.cpu:8.2f} s CPU {self.peak_bytes / 1e6:7.0f} MB"
+        times = f"{self.wall:8.2f} s wall {self.cpu:8.2f} s CPU"
+        return f"{times} {self.peak_bytes / 1e6:7.0f} MB   load {self.load:4.1f}"
 
 
 def measure(command: list[str], folder: Path) -> Cost:
@@ -76,7 +79,7 @@ def measure(command: list[str], folder: Path) -> Cost:
     if process.returncode:
         raise SystemExit(f"{' '.join(command)} failed:\n{output}")
     unit = 1 if sys.platform == "darwin" else 1024
-    return Cost(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit, output)
+    return Cost(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit, os.getloadavg()[0], output)
 
 
 def write_model(folder: Path) -> None:
@@ -145,6 +148,7 @@ def commit_steps() -> None:
     store, config = plan.run.store, plan.run.config
     tables = {"prepare": ["prompts", "dropped"], "build": ["pairs", "dropped"], "train": ["metrics"]}
     for name, step in plan.steps.items():
+        figures = _EVALUATION if step.kind == "evaluate" else [f"figure_{number}" for number in range(8)]
         task = plan.tasks[name] = plan.task_of(step)
         draft = Draft(store, key_folder(step.shelf, task.key))
         names = [f"{table}-00000.parquet" for table in tables.get(step.kind, [step.kind])]
@@ -170,11 +174,12 @@ def commit_steps() -> None:
             keyed=step.keyed,
             libraries=dict.fromkeys(("baton", "pyarrow", "torch", "transformers", "tokenizers"), "1.0.0"),
             rows=RowCounts(read=128, kept=128),
-            summary={"policy": step.policy} | {f"figure_{number}": number / 7 for number in range(8)},
+            summary={"policy": step.policy}
+            | {figure: len(plan.done) / (number + 7001) for number, figure in enumerate(figures)},
             notes={},
             warnings={},
             started=time.time(),
-            seconds=1.0,
+            seconds=len(plan.done) % 97 / 10,
         )
         with mock.patch("os.fsync"):  # nothing here has to survive a power cut
             plan.done[name] = draft.commit(step.shelf, manifest)
@@ -183,12 +188,16 @@ def commit_steps() -> None:
 
 
 def long_run(folder: Path, iterations: int, evaluate_every: int) -> None:
-    config = f"{_ONLINE}iterations: {iterations}\nevaluate: {{every: {evaluate_every}}}\n"
+    held_out = f"data: {{train: data.jsonl, eval: data.jsonl}}\nevaluate: {{every: {evaluate_every}}}"
+    data = held_out if evaluate_every else "data: {train: data.jsonl}"
+    config = f"{_ONLINE}iterations: {iterations}\n{data}\n"
     project = write_project(folder / "project", config, 64, 4)
     measure([*ITSELF, "commit-steps"], project)
-    print(f"{iterations:,} iterations of DPO, evaluated every {evaluate_every}; the best of 3")
+    evaluated = f"evaluated every {evaluate_every}" if evaluate_every else "not evaluated"
+    print(f"{iterations:,} iterations of DPO, {evaluated}; the best of 3")
     commands = {
         "Plan(...)": ([sys.executable, "-c", _TIME_PLAN], "steps"),
+        "status": ([*BATON, "status", "run"], "run: done"),
         "status --json": ([*BATON, "status", "run", "--json"], '{\n "state": "done"'),
         "run --dry-run": ([*BATON, "run", "pipeline.yaml", "--dry-run"], "Nothing to do"),
     }
@@ -206,7 +215,7 @@ def main() -> None:
     parser.add_argument("--words", type=int, default=12, help="tokens in a prompt, and in a response")
     parser.add_argument("--exports", nargs="*", default=["pairs.jsonl", "scores.csv", "rollouts.parquet"])
     parser.add_argument("--iterations", type=int, default=1000)
-    parser.add_argument("--evaluate-every", type=int, default=2)
+    parser.add_argument("--evaluate-every", type=int, default=1, help="0 for a run without held-out data")
     parser.add_argument("--keep", type=Path, help="a new folder to work in and leave behind")
     arguments = parser.parse_args()
     if arguments.mode == "commit-steps":

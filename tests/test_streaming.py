@@ -7,25 +7,30 @@ import tracemalloc
 
 import pyarrow.parquet as pq
 import pytest
+from rich.console import Console
+from rich.table import Table
 
-from stages.core import prompt_order, spool, tables
+from stages.core import prompt_order, spool, table_writer, tables
 from stages.core.errors import InputError, StageError
 from stages.core.hashing import derive_seed
 from stages.core.job import execute
+from stages.core.location import Location
+from stages.core.plan import Plan
 from stages.core.prompt_order import Pace, deal
+from stages.core.run import Run
 from stages.core.tables import DROPPED, PAIRS, PROMPTS, ROLLOUTS
 from stages.core.worker import create_stage
 from stages.prepare import slices
 from stages.prepare.records import stream_records
-from stages.report import table_files
+from stages.report import table_files, terminal_tables
 from stages.report.export import export
-from tests.support.project import STORED, rows
+from tests.support.project import STORED, digests, rows
 
 SCORING = (*STORED, "train=null", "build={}", "data.prompts_per_iteration=null")
 
 
 def shrink(monkeypatch, size):
-    monkeypatch.setattr(tables, "SHARD_ROWS", size)
+    monkeypatch.setattr(table_writer, "SHARD_ROWS", size)
     monkeypatch.setattr(slices, "_SHARD_PROMPTS", size)
     monkeypatch.setattr(table_files, "BATCH_ROWS", size)
     monkeypatch.setattr(spool, "_IN_MEMORY_BYTES", 1)
@@ -46,7 +51,7 @@ def test_several_shards_give_the_rows_and_counts_of_one(project, monkeypatch):
                 for index in (0, 1)
             ],
             [
-                (made.rows, made.summary, made.warnings, DROPPED.rows(store, made))
+                (made.rows, made.summary | {"shard_rows": None}, made.warnings, DROPPED.rows(store, made))
                 for made in plan.done.values()
             ],
         )
@@ -58,6 +63,21 @@ def test_several_shards_give_the_rows_and_counts_of_one(project, monkeypatch):
     assert results(plan) == whole
     for step, table in [("prepare/train", PROMPTS), ("slice/1", ROLLOUTS), ("build/1", PAIRS)]:
         assert len(table.file_names(plan.done[step])) > 2
+
+
+@pytest.mark.parametrize(("first", "later"), [(4096, 7), (7, 4096)])
+def test_a_repair_cuts_its_shards_where_the_original_did(project, monkeypatch, first, later):
+    monkeypatch.setattr(table_writer, "SHARD_ROWS", first)
+    plan = project.run(*SCORING)
+    before = digests(plan)
+    monkeypatch.setattr(table_writer, "SHARD_ROWS", later)
+    for name, table in [("prepare/train", PROMPTS), ("build/0", PAIRS)] * 2:
+        (project.folder / "run" / plan.done[name].prefix / table.file_name(0)).unlink()
+        plan.audit()
+        execute(create_stage(plan.steps[name].stage, plan.run), plan.next_attempt(name))
+        plan.reload()
+        assert digests(plan) == before
+    assert plan.done["build/0"].attempt == 2
 
 
 def test_no_stage_and_no_export_holds_all_the_rows(project, monkeypatch, tmp_path):
@@ -114,6 +134,18 @@ def test_a_file_that_changed_since_it_was_pinned_is_refused(project):
         execute(create_stage("prepare", plan.run), plan.next_attempt("prepare/train"))
 
 
+def test_a_remote_run_reads_its_own_copy_of_a_missing_data_file(project, monkeypatch, tmp_path):
+    monkeypatch.setenv("BATON_CACHE", str(tmp_path / "cache"))
+    expected, url = rows(project.run(until="prepare/train"), "prompts"), f"memory://{tmp_path.name}"
+    project.plan(f"run_dir={url}").run.save()
+    (project.folder / "train.jsonl").unlink()
+    plan = Plan(Run.open(url))
+    execute(create_stage("prepare", plan.run), plan.next_attempt("prepare/train"))
+    plan.refresh()
+    assert rows(plan, "prompts") == expected
+    Location.parse(url).remove()
+
+
 def test_a_spooled_join_keeps_groups_together_and_refuses_a_duplicate(monkeypatch):
     shrink(monkeypatch, 1)
     table = [{"id": name, "at": at} for at, name in enumerate("babca")]
@@ -138,6 +170,26 @@ def test_a_column_may_appear_or_change_its_type_in_a_later_batch(monkeypatch, tm
     table_files.write_csv(table, tmp_path / "out.csv")
     with (tmp_path / "out.csv").open() as file:
         assert [row["late"] for row in csv.DictReader(file)] == ["", "", "True"]
+
+
+def test_a_table_without_rows_is_exported_in_every_format(tmp_path):
+    assert [write([], tmp_path / f"out{end}") for end, write in table_files.WRITERS.items()] == [0, 0, 0]
+    assert pq.read_table(tmp_path / "out.parquet").num_rows == 0
+
+
+@pytest.mark.parametrize("pad_edge", [True, False])
+def test_a_long_table_is_printed_as_a_short_one_is(monkeypatch, pad_edge):
+    table = Table("iteration", "change [95%]", "train", box=None, pad_edge=pad_edge)
+    table.add_row("0", "+0.10 [-0.20, +0.40]", "[green]done[/] 1.5 s")
+    table.add_row("1000 (off-policy)", "", "[red]failed[/]")
+
+    def printed():
+        terminal_tables.print_table(table, Console(file=(text := io.StringIO()), width=200))
+        return [line.rstrip() for line in text.getvalue().splitlines()]
+
+    short = printed()
+    monkeypatch.setattr(terminal_tables, "_LAID_OUT_ROWS", 1)
+    assert printed() == short and len(short) == 3
 
 
 def test_an_export_that_fails_halfway_leaves_the_old_file(project, monkeypatch, tmp_path):

@@ -17,7 +17,6 @@ from stages.core.tables import (
     SCORES,
     STEPWISE,
     Row,
-    TableWriter,
     built_table,
     sample_ids,
     unique,
@@ -49,7 +48,7 @@ class BuildStage(Stage):
             )
         if config.material == "advantages":
             job.summary["flat_groups"] = dict(sorted(counts.items()))
-        writer = TableWriter(DROPPED, job.folder)
+        writer = job.writer(DROPPED)
         writer.extend({"id": name, "reason": dropped[name]} for name in sorted(dropped))
         writer.close()
 
@@ -57,7 +56,7 @@ class BuildStage(Stage):
         """Write the history, then each prompt's or solution's rows. Return how many samples those use."""
         config, is_stepwise = self.run.config, job.step.settings["step_rewards"]
         table = built_table(config.material)
-        writer = TableWriter(STEPWISE if is_stepwise else table, job.folder)
+        writer = job.writer(STEPWISE if is_stepwise else table)
         if history := job.inputs.get(f"earlier_{table.name}"):
             writer.extend(table.stream(self.run.store, history))
         earlier, used = writer.count, 0

@@ -20,6 +20,7 @@ from stages.core.run import Run
 from stages.core.saves import Saves
 from stages.core.selection import stage_flags
 from stages.core.store import Draft, key_folder
+from stages.core.table_writer import TableWriter
 from stages.core.tables import Row, Table
 
 log = logging.getLogger("baton")
@@ -50,6 +51,7 @@ class Job:
         self.summary: dict[str, Any] = {}
         self.notes: dict[str, str] = {}
         self.warnings: dict[str, str] = {}
+        self.writers: list[TableWriter] = []
 
     @property
     def folder(self) -> Path:
@@ -57,6 +59,10 @@ class Job:
 
     def read(self, role: str, table: Table) -> list[Row]:
         return table.rows(self.run.store, self.inputs[role])
+
+    def writer(self, table: Table, **metadata: str) -> TableWriter:
+        self.writers.append(TableWriter(self.task, table, self.folder, **metadata))
+        return self.writers[-1]
 
     def count(self, *, read: int, kept: int, dropped: Iterable[str] = ()) -> None:
         """Account for every row: `dropped` holds one reason for each that was not kept."""
@@ -138,6 +144,8 @@ def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
     started = time.time()
     try:
         stage.perform(job)
+        for writer in job.writers:
+            job.summary |= writer.layout
         files = draft.seal()
         if task.restores and task.restores.digest != digest_files(files):
             _handle_difference(job, task.restores)

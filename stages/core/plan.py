@@ -1,11 +1,10 @@
 """The plan: which steps are done and which can run, given the config and the manifests alone."""
 
-import contextlib
-import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from pydantic import BaseModel
 
+from stages.core.collector import collector_paused
 from stages.core.hashing import digest_json
 from stages.core.integrity import Depth, faulty_files
 from stages.core.manifest import Manifest
@@ -13,8 +12,6 @@ from stages.core.run import Run
 from stages.core.step import Need, Step
 from stages.core.steps import list_steps
 from stages.core.store import CHECKPOINT
-
-_MANY_OBJECTS = 20_000
 
 
 class Task(BaseModel):
@@ -29,20 +26,6 @@ class Task(BaseModel):
     share: tuple[int, int] | None = None  # (k, n): save every n-th shard from the k-th, and commit nothing
     must_match: bool = False  # or finished training would be lost with it
     halvings: int = 0  # of the token budget, after running out of memory
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """While many lasting objects are made, the garbage collector would walk them again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if gc.get_count()[0] > _MANY_OBJECTS:
-            gc.freeze()  # they hold no cycles, so they are still freed with their last reference
-        if was_on:
-            gc.enable()
 
 
 class Plan:

@@ -17,8 +17,6 @@ from stages.core.store import Store
 
 Row = dict[str, Any]
 
-SHARD_ROWS = 4096
-
 _TOKENS = pa.list_(pa.int32())
 _LOGPROBS = pa.list_(pa.float32())
 
@@ -65,32 +63,6 @@ class Table:
                     pa.array([one in wanted for one in table[column].to_pylist()], pa.bool_())
                 )
             yield from table.to_pylist()
-
-
-class TableWriter:
-    """Takes rows as they come, and writes each shard when it is full."""
-
-    def __init__(self, table: Table, folder: Path, **metadata: str) -> None:
-        self._table, self._folder, self._metadata = table, folder, metadata
-        self._rows: list[Row] = []
-        self._shard = 0
-        self.count = 0
-
-    def extend(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            self._rows.append(row)
-            self.count += 1
-            if len(self._rows) >= SHARD_ROWS:
-                self._flush()
-
-    def close(self) -> None:
-        """A table without rows still gets a shard, which shows that it was made."""
-        if self._rows or not self._shard:
-            self._flush()
-
-    def _flush(self) -> None:
-        self._table.write(self._folder, self._rows, self._shard, **self._metadata)
-        self._rows, self._shard = [], self._shard + 1
 
 
 def parse_shard(data: bytes, name: str) -> tuple[list[Row], dict[str, str]]:

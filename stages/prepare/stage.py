@@ -14,7 +14,7 @@ from stages.core.hashing import derive_seed, digest_json
 from stages.core.job import Job, Stage
 from stages.core.prompt_order import PACE_FILE, Pace, earlier_pace
 from stages.core.run import Run
-from stages.core.tables import DROPPED, PROMPTS, Row, TableWriter
+from stages.core.tables import DROPPED, PROMPTS, Row
 from stages.models.description import context_length, load_model_config
 from stages.models.encoding import Encoder
 from stages.models.tokenizer import as_messages, vocabulary_digest
@@ -51,9 +51,9 @@ class PrepareStage(Stage):
             return
         source = self.run.config.data.source(job.step.held_out)
         vocabulary = vocabulary_digest(self.encoder.tokenizer)
-        prompts = TableWriter(PROMPTS, job.folder, tokenizer=vocabulary)
-        responses = TableWriter(stored_table(self.run.config), job.folder, tokenizer=vocabulary)
-        dropped = TableWriter(DROPPED, job.folder)
+        prompts = job.writer(PROMPTS, tokenizer=vocabulary)
+        responses = job.writer(stored_table(self.run.config), tokenizer=vocabulary)
+        dropped = job.writer(DROPPED)
         reasons: Counter[str] = Counter()
         seen: Counter[str] = Counter()
         first_dropped = ""

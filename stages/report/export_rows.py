@@ -43,10 +43,6 @@ def finished(plan: Plan, kind: str, index: int | str | None) -> Manifest:
     return plan.done[name]
 
 
-def table_rows(plan: Plan, what: str, iteration: int | None, policy: int | None) -> list[Row]:
-    return list(stream_rows(plan, what, iteration, policy))
-
-
 def stream_rows(plan: Plan, what: str, iteration: int | None, policy: int | None) -> Iterator[Row]:
     """A request that cannot be met is refused at once, and not when the first row is asked for."""
     config, store, held_out = plan.run.config, plan.run.store, policy is not None

@@ -8,11 +8,13 @@ from rich.console import Console
 from rich.table import Table
 
 from stages.core.activity import Activity, read_activity
-from stages.core.plan import Plan, collector_paused
+from stages.core.collector import collector_paused
+from stages.core.plan import Plan
 from stages.core.results import evaluations
 from stages.core.step import STAGES, Step
 from stages.core.store import POLICY
 from stages.report.lines import describe_fork
+from stages.report.terminal_tables import evaluation_table, print_table
 
 _STYLES = {
     "done": "green",
@@ -53,8 +55,6 @@ def run_status(plan: Plan) -> dict[str, Any]:
 
 
 def print_status(status: dict[str, Any], console: Console) -> None:
-    from stages.report.summary import evaluation_table  # which loads pyarrow, and JSON needs none
-
     console.print(f"{status['run_dir']}: {status['state']}", markup=False, soft_wrap=True)
     if fork := status["fork"]:
         console.print(describe_fork(fork), markup=False, soft_wrap=True)
@@ -65,10 +65,10 @@ def print_status(status: dict[str, Any], console: Console) -> None:
     for iteration in status["iterations"]:
         cells = (_cell(iteration["stages"][name]) if name in iteration["stages"] else "" for name in stages)
         table.add_row(f"{iteration['index']}{' (off-policy)' * iteration['off_policy']}", *cells)
-    console.print(table)
+    print_table(table, console)
     if status["evaluations"]:
         console.print()
-        console.print(evaluation_table(status["evaluations"]))
+        print_table(evaluation_table(status["evaluations"]), console)
     for name, error in status["errors"].items():
         console.print(f"\n{name}: {error}", markup=False, soft_wrap=True)
 

@@ -17,31 +17,10 @@ from stages.core.prompt_order import read_pace
 from stages.core.results import evaluations
 from stages.core.tables import PROMPTS, ROLLOUTS, built_table, index_by
 from stages.report.lines import number, with_interval
+from stages.report.terminal_tables import evaluation_table
 
 _SAMPLES = 4
 _SAMPLE_CHARACTERS = 300
-_COLUMNS = (
-    ("reward_mean", "held-out reward", ".2f"),
-    ("reward_change", "change [95%]", "+.2f"),
-    ("win_rate", "wins", ".0%"),
-    ("kl", "KL", ".1f"),
-    ("length_mean", "tokens", ".1f"),
-    ("unfinished_share", "cut off", ".0%"),
-    ("loss", "held-out loss [95%]", ".3f"),
-    ("accuracy", "accuracy [95%]", ".1%"),
-)
-
-
-def evaluation_table(figures: list[dict[str, Any]]) -> Table:
-    def cell(row: dict[str, Any], name: str, form: str) -> str:
-        bounds = None if name in ("kl", "win_rate") else row.get(f"{name.removesuffix('_mean')}_interval")
-        return "" if row.get(name) is None else with_interval(row[name], bounds, form)
-
-    columns = [column for column in _COLUMNS if any(row.get(column[0]) is not None for row in figures)]
-    table = Table("policy", *(title for _, title, _ in columns), box=None, pad_edge=False)
-    for row in figures:
-        table.add_row(str(row["policy"]), *(cell(row, name, form) for name, _, form in columns))
-    return table
 
 
 def _reasoning_tables(figures: dict[str, Any]) -> Iterator[Table]:

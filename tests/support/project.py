@@ -16,7 +16,7 @@ from stages.core.plan import Plan
 from stages.core.run import Run
 from stages.core.tables import REFERENCE
 from stages.core.worker import create_stage
-from stages.report.export_rows import table_rows
+from stages.report.export_rows import stream_rows
 from tests.support import plain
 
 CHECKOUT = Path(__file__).parents[2]
@@ -125,7 +125,7 @@ class Project:
 
 
 def rows(plan, what, iteration=None, policy=None):
-    return table_rows(plan, what, iteration, policy)
+    return list(stream_rows(plan, what, iteration, policy))
 
 
 def policy_folder(plan, version):
