@@ -98,9 +98,8 @@ def test_planning_pairing_and_inspection_import_no_model_library(project):
     project.run(until="score/0")
     for command in (["orchestrate", "status", "run"], ["stages.build", "pipeline.yaml", "--iteration", "0"]):
         imports = project.command(sys.executable, "-X", "importtime", "-m", *command)
-        assert "pyarrow" in imports and not re.search(
-            r"\| +(torch|transformers|vllm)$", imports, re.MULTILINE
-        )
+        assert "stages.core.plan" in imports and ("pyarrow" in imports) == (command[0] == "stages.build")
+        assert not re.search(r"\| +(torch|transformers|vllm)$", imports, re.MULTILINE)
 
 
 def test_init_writes_the_default_run_and_overwrites_nothing(project):
