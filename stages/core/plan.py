@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from pydantic import BaseModel
 
+from stages.core.collector import collector_paused
 from stages.core.hashing import digest_json
 from stages.core.integrity import Depth, faulty_files
 from stages.core.manifest import Manifest
@@ -28,6 +29,7 @@ class Task(BaseModel):
 
 
 class Plan:
+    @collector_paused()
     def __init__(self, run: Run) -> None:
         self.run = run
         self.steps = {step.name: step for step in list_steps(run)}
@@ -45,12 +47,11 @@ class Plan:
             if name in self.done or any(need.step not in self.done for need in step.needs.values()):
                 continue
             if name not in self.tasks:
-                self.tasks[name] = self._task(step)
+                self.tasks[name] = self.task_of(step)
             if manifest := store.find(step.shelf, self.tasks[name].key):
                 self.done[name] = manifest
                 if step.kind == "train" and manifest.prefix not in self._pruned:
-                    marked = {part for part in CHECKPOINT if store.pruned_mark(manifest, part).exists()}
-                    self._pruned[manifest.prefix] = marked
+                    self._pruned[manifest.prefix] = store.pruned_parts(manifest)
 
     def reload(self) -> None:
         """Start over, because a new attempt may have replaced something that was done."""
@@ -59,9 +60,8 @@ class Plan:
 
     def audit(self, depth: Depth = "changed", only: str | None = None, *, remember: bool = True) -> None:
         """Compare the files of what is done with their manifests."""
-        for name, manifest in self.done.items():
-            if only not in (None, name):
-                continue
+        for name in self.done if only is None else self.done.keys() & {only}:
+            manifest = self.done[name]
             folder = self.run.store.root / manifest.prefix
             if self.steps[name].kind == "train":  # a part that was deleted by hand counts as pruned
                 self.pruned(name).update(
@@ -87,7 +87,8 @@ class Plan:
         return self._pruned.setdefault(self.done[name].prefix, set())
 
     def kept_files(self, name: str) -> list[str]:
-        return [file for file in self.done[name].files if not file.startswith(tuple(self.pruned(name)))]
+        pruned = tuple(self.pruned(name))
+        return [file for file in self.done[name].files if not file.startswith(pruned)]
 
     def damaged(self, name: str) -> list[str]:
         """The files of a finished step that the last audit found fault with."""
@@ -113,7 +114,7 @@ class Plan:
                 after.add(step.name)
         return any(self.steps[later].kind == "train" for later in after - {name})
 
-    def _task(self, step: Step) -> Task:
+    def task_of(self, step: Step) -> Task:
         inputs = {role: self.done[need.step] for role, need in step.needs.items()}
         digests = {role: _identity(need, inputs[role]) for role, need in step.needs.items()}
         key = digest_json({"shelf": step.shelf, "settings": step.keyed, "inputs": digests})
