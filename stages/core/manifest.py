@@ -1,6 +1,5 @@
 """The record that makes an artifact exist."""
 
-import json
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,7 +7,7 @@ from pydantic import BaseModel
 from pydantic_core import from_json
 
 from stages.core.errors import InputError
-from stages.core.hashing import digest_json
+from stages.core.hashing import digest_bytes, digest_json
 
 FORMAT_VERSION = 1
 
@@ -81,15 +80,25 @@ def check_format_version(version: int, name: str) -> None:
 
 
 def encode_record(record: BaseModel) -> bytes:
-    values = json.loads(record.model_dump_json())
-    return json.dumps(values | {"checksum": digest_json(values)}, indent=1).encode()
+    """JSON whose last entry is the digest of all the bytes before it."""
+    body = record.model_dump_json(indent=1).encode().removesuffix(b"\n}")
+    return body + _checksum_entry(body)
 
 
 def parse_record(kind: type[Record], data: bytes, name: str) -> Record | None:
     """Read a versioned JSON file of the run directory. None if it was cut short or altered."""
     try:
-        values = from_json(data)
-        check_format_version(values["format_version"], name)
-        return kind.model_validate(values) if values.pop("checksum") == digest_json(values) else None
+        if not data.startswith(_OPENING):
+            check_format_version(from_json(data)["format_version"], name)
+        is_whole = data.endswith(_checksum_entry(data[:-_CHECKSUM_BYTES]))
+        return kind.model_validate_json(data) if is_whole else None
     except (ValueError, KeyError, TypeError):
         return None
+
+
+def _checksum_entry(body: bytes) -> bytes:
+    return f',\n "checksum": "{digest_bytes(body)}"\n}}'.encode()
+
+
+_OPENING = f'{{\n "format_version": {FORMAT_VERSION},'.encode()
+_CHECKSUM_BYTES = len(_checksum_entry(b""))

@@ -1,7 +1,6 @@
 """Immutable artifacts: files under a fresh prefix, then one manifest, created exclusively."""
 
 import contextlib
-import io
 import itertools
 import os
 import re
@@ -22,6 +21,7 @@ from stages.core.working import note_work
 # The parts of a train artifact that retention can remove.
 POLICY, STATE = "policy/", "state/"
 CHECKPOINT = frozenset({POLICY, STATE})
+_SMALL_BYTES = 1 << 15
 
 
 def key_folder(shelf: str, key: str) -> str:
@@ -96,13 +96,17 @@ class Store:
 
 def _read_record(file: Location) -> bytes | None:
     """A plan reads thousands of these, and on a local disk fsspec would take most of its time."""
-    if not file.is_local:
-        return file.read_if_present()
-    try:
-        with io.FileIO(file.path) as stream:
-            return stream.readall()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    if file.is_local:
+        try:
+            descriptor = os.open(file.path, os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        try:
+            if len(data := os.read(descriptor, _SMALL_BYTES)) < _SMALL_BYTES:
+                return data
+        finally:
+            os.close(descriptor)
+    return file.read_if_present()
 
 
 def damaged(file: Location) -> DamageError:
