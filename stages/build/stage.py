@@ -8,7 +8,6 @@ from statistics import fmean, pstdev
 from stages.build.builders import BUILDERS
 from stages.build.pairing import Candidate
 from stages.build.step_labels import label_steps
-from stages.core.activity import note_work
 from stages.core.job import Job, Stage
 from stages.core.spool import SpooledGroups, spool_by
 from stages.core.tables import (
@@ -21,6 +20,7 @@ from stages.core.tables import (
     sample_ids,
     unique,
 )
+from stages.core.working import note_work
 
 _COLUMNS = ("sample_id", "prompt_id", "completion", "prompt_token_ids", "completion_token_ids")
 

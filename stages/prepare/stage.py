@@ -8,13 +8,13 @@ from itertools import takewhile
 
 from jinja2 import TemplateError
 
-from stages.core.activity import note_work
 from stages.core.errors import InputError
 from stages.core.hashing import derive_seed, digest_json
 from stages.core.job import Job, Stage
 from stages.core.prompt_order import PACE_FILE, Pace, earlier_pace
 from stages.core.run import Run
 from stages.core.tables import DROPPED, PROMPTS, Row
+from stages.core.working import note_work
 from stages.models.description import context_length, load_model_config
 from stages.models.encoding import Encoder
 from stages.models.tokenizer import as_messages, vocabulary_digest
