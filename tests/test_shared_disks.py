@@ -1,6 +1,7 @@
 """What differs when a worker is on another node, with the disk's behaviour simulated."""
 
 import errno
+import os
 
 import pytest
 from fsspec.implementations.local import LocalFileSystem
@@ -39,13 +40,16 @@ def test_a_reply_counts_only_once_its_manifest_can_be_seen(project):
     assert remote.collect() == task
 
 
-def test_another_nodes_draft_is_left_alone_and_a_dead_one_of_this_node_is_not(monkeypatch):
+def test_another_nodes_draft_is_left_alone_while_it_is_recent_and_a_dead_one_of_this_node_is_not(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(cache.socket, "gethostname", lambda: "elsewhere")
         cache.release(foreign := cache.draft_folder())
     cache.release(dead := cache.draft_folder())
     cache.release(cache.draft_folder())
     assert foreign.exists() and not dead.exists()
+    os.utime(foreign.with_suffix(".use"), (0, 0))
+    cache.release(cache.draft_folder())
+    assert not foreign.exists()
 
 
 def test_one_event_that_ends_several_workers_is_one_failure_of_each(project):
@@ -66,5 +70,16 @@ def test_a_task_that_is_requeued_again_and_again_must_save_something_in_between(
             (folder / "shard").touch()
         for _ in range(5):
             worker._require_progress(plan.run, mailbox, task)
-    with pytest.raises(StageError, match=r"Raise launcher\.slurm\.minutes"):
+    with pytest.raises(StageError, match=r"raise launcher\.slurm\.minutes"):
         worker._require_progress(plan.run, mailbox, task)
+
+
+def test_a_worker_that_is_requeued_again_and_again_must_finish_loading_in_between(project):
+    run = project.plan().run
+    mailbox = Mailbox(run.store.root, "mail/box")
+    for _ in range(2):
+        mailbox.report_ready()
+        for _ in range(5):
+            worker._require_progress(run, mailbox, None)
+    with pytest.raises(StageError, match="Loading was requeued 5 times"):
+        worker._require_progress(run, mailbox, None)

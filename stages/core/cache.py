@@ -20,6 +20,7 @@ from stages.core.working import note_work
 _LIMIT = "BATON_CACHE_GB"
 _KINDS = ("artifacts", "models", "merged", "drafts")
 _HELD_ARTIFACTS = 2  # a policy that is being served, and the next
+_DRAFT_SECONDS = 7 * 24 * 3600
 
 # A shared lock on an entry's `.use` file keeps every process from evicting it.
 _held: OrderedDict[Path, IO[str]] = OrderedDict()
@@ -49,9 +50,11 @@ def filling(folder: Path) -> Iterator[None]:
     """Every worker and rank asks for an entry at once, and one is enough to make it."""
     with folder.with_name(f"{folder.name}.lock").open("a") as lock:
         with contextlib.suppress(OSError):
+            size = 0
             while not _take(lock):
-                note_work()
-                time.sleep(0.1)
+                if size != (size := _size(folder)):
+                    note_work()
+                time.sleep(0.2)
         yield
 
 
@@ -94,12 +97,13 @@ def _make_room(size: int) -> None:
     used = {}
     for file in (file for kind in _KINDS for file in (cache_folder() / kind).glob("*.use")):
         with contextlib.suppress(FileNotFoundError):
-            used[file.with_suffix("")] = file.stat().st_mtime_ns
+            used[file.with_suffix("")] = file.stat().st_mtime
     sizes = {folder: _size(folder) for folder in used}
     excess = sum(sizes.values()) + size - limit
     for folder in sorted(used, key=used.__getitem__):
         # On some shared disks, another node's locks cannot be seen.
-        is_due = folder.name.startswith(_host()) if folder.parent.name == "drafts" else excess > 0
+        is_dead = folder.name.startswith(_host()) or time.time() - used[folder] > _DRAFT_SECONDS
+        is_due = is_dead if folder.parent.name == "drafts" else excess > 0
         if is_due and folder not in _held and _evict(folder):
             excess -= sizes[folder]
 

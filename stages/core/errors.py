@@ -7,7 +7,7 @@ import os
 DISK_FULL_EXIT_CODE = errno.ENOSPC
 DISK_FULL = (
     "The disk is full. What was finished is kept: free some space (see `baton gc` and the retention "
-    "settings), and the same command resumes."
+    "settings), and the same command resumes. Large data also needs room in $TMPDIR."
 )
 _PACKAGES = {"s3": "s3fs", "slurm": "submitit"}
 

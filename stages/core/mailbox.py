@@ -15,6 +15,7 @@ from stages.core.plan import Task
 
 MAIL_FOLDER = "mail"
 PULSE_SECONDS = 1.0
+LOADING = "loading"  # the point that a worker with no task starts from
 
 # `explained` would only happen again; the others are worth another try.
 FailureKind = Literal["explained", "crash", "damage", "memory", "preempted"]
@@ -78,6 +79,7 @@ class Mailbox:
         return len(marks)
 
     def report_ready(self) -> None:
+        (self._folder / f"starts-{LOADING}").remove()
         (self._folder / "ready").write(b"ready")
 
     def is_ready(self) -> bool:

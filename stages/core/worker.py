@@ -25,7 +25,7 @@ from stages.core.errors import (
 from stages.core.job import Stage, execute, log
 from stages.core.location import Location
 from stages.core.lock import locked
-from stages.core.mailbox import Failure, FailureKind, Mailbox, Request
+from stages.core.mailbox import LOADING, Failure, FailureKind, Mailbox, Request
 from stages.core.placement import MODEL_STAGES, place_workers, visible_gpus, worker_environment
 from stages.core.plan import Plan, Task
 from stages.core.processes import (
@@ -131,15 +131,15 @@ def _serve(name: str, run_dir: str, mailbox: Mailbox) -> int:
     run = Run.open(run_dir, mailbox.record_file)
     if _needs_ranks(name, run):
         return _start_ranks(run)
-    mailbox.start_pulse(int(os.environ["RANK"]) if _is_rank() else 0)
+    mailbox.start_pulse(rank := int(os.environ["RANK"]) if _is_rank() else 0)
+    first = mailbox.first_unanswered()
+    if rank == 0:
+        _require_progress(run, mailbox, mailbox.request(first))
     stage = create_stage(name, run)
     stage.warm_up()
     if stage.is_leader:
         mailbox.report_ready()
-    first = mailbox.first_unanswered()
-    if stage.is_leader and isinstance(interrupted := mailbox.request(first), Task):
-        _require_progress(run, mailbox, interrupted)
-    stage.wait_for_ranks()
+    stage.wait_for_ranks()  # or the leader could answer before another rank has found its first request
     for number in itertools.count(first):
         if (request := _wait_for_request(run, mailbox, number)) is None:
             log.warning("no orchestrator for %g s, so this worker ends", run.config.launcher.orphan_seconds)
@@ -155,12 +155,15 @@ def _serve(name: str, run_dir: str, mailbox: Mailbox) -> int:
     return 0
 
 
-def _require_progress(run: Run, mailbox: Mailbox, task: Task) -> None:
+def _require_progress(run: Run, mailbox: Mailbox, request: Request | None) -> None:
     """Slurm requeues a job without end, so work that no time limit holds would use up an allocation."""
-    if mailbox.count_start(f"{task.key}-{Saves(run.store, task).digest()}") > _STARTS_WITHOUT_PROGRESS:
+    point, what = LOADING, "Loading"
+    if isinstance(request, Task):
+        point, what = f"{request.key}-{Saves(run.store, request).digest()}", request.step.title
+    if mailbox.count_start(point) > _STARTS_WITHOUT_PROGRESS:
         raise StageError(
-            f"{task.step.title} was requeued {_STARTS_WITHOUT_PROGRESS} times with nothing new saved. "
-            "Raise launcher.slurm.minutes, or launcher.stop_seconds if saving takes longer than that."
+            f"{what} was requeued {_STARTS_WITHOUT_PROGRESS} times with nothing new saved. Unless it was "
+            "pre-empted, raise launcher.slurm.minutes, or launcher.stop_seconds if saving takes longer."
         )
 
 

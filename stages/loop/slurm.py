@@ -187,7 +187,8 @@ class JobWorker(Worker):
         job = self._queue.job(self._job)
         if job.has_ended:
             return f"ended: its Slurm job {job.id} is {job.state}", _KINDS.get(job.state, "crash")
-        if job.state == "PENDING" and _HOPELESS.search(job.reason):
+        # Of several partitions, Slurm shows one's reason while the job may wait for another.
+        if job.state == "PENDING" and _HOPELESS.search(job.reason) and "," not in job.partition:
             return f"cannot be scheduled. Slurm's reason for job {job.id}: {job.reason}", "explained"
         if job.state == "PENDING" and job.reason not in (*self._told, "None"):
             self._told.add(job.reason)

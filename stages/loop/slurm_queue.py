@@ -27,6 +27,7 @@ class JobState:
     id: str = "?"
     state: str = "FORGOTTEN"
     reason: str = "None"
+    partition: str = ""
 
     @property
     def has_ended(self) -> bool:
@@ -59,11 +60,11 @@ class Queue:
     def job(self, name: str) -> JobState:
         if self._asked_at is None or time.monotonic() - self._asked_at > POLL_SECONDS:
             listing = slurm_command(
-                "squeue", "-h", "--all", "-t", "all", "-u", str(os.getuid()), "-o", "%i|%T|%r|%j"
+                "squeue", "-h", "--all", "-t", "all", "-u", str(os.getuid()), "-o", "%i|%T|%r|%P|%j"
             )
-            rows = [line.split("|", 3) for line in (listing or "").splitlines()]
+            rows = [line.split("|", 4) for line in (listing or "").splitlines()]
             self._jobs = (
-                None if listing is None else {row[3]: JobState(*row[:3]) for row in rows if len(row) == 4}
+                None if listing is None else {row[4]: JobState(*row[:4]) for row in rows if len(row) == 5}
             )
             self._asked_at = time.monotonic()
         return JobState(state="UNKNOWN") if self._jobs is None else self._jobs.get(name, JobState())

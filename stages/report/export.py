@@ -3,7 +3,7 @@
 import uuid
 from pathlib import Path
 
-from stages.core.errors import InputError
+from stages.core.errors import InputError, is_disk_full
 from stages.core.plan import Plan
 from stages.core.results import policy_version
 from stages.report.export_model import export_model
@@ -25,7 +25,8 @@ def export(plan: Plan, what: str, target: Path, iteration: int | None, policy: s
             )
         return _export_table(plan, what, target, iteration, version)
     except OSError as error:
-        raise InputError(f"Cannot write {target}: {error}") from None
+        hint = ". Large tables also need room in $TMPDIR." * is_disk_full(error)
+        raise InputError(f"Cannot write {target}: {error}{hint}") from None
 
 
 def _export_table(plan: Plan, what: str, target: Path, iteration: int | None, policy: int | None) -> str:

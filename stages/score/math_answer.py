@@ -13,6 +13,7 @@ from typing import Any
 from stages.core.config.score import MathScorerConfig
 from stages.core.errors import InputError, StageError
 from stages.core.processes import child_environment
+from stages.core.working import note_work
 from stages.score.answers import final_answers, is_whole_number, tidy
 from stages.score.scorer import Detailed, Failed, Outcome, Progress, Response, Scorer
 
@@ -58,7 +59,8 @@ class MathScorer(Scorer):
             )
         golds = {name: _gold(extra.get(column)) for name, extra in extras.items()}
         with ThreadPoolExecutor(self.config.processes) as pool:
-            list(pool.map(self._is_readable, set(golds.values())))
+            for _ in pool.map(self._is_readable, set(golds.values())):
+                note_work()
         if bad := [name for name, gold in golds.items() if not self._is_readable(gold)]:
             first = f"{extras[bad[0]].get(column)!r:.60}, of prompt {bad[0]}"
             return (
