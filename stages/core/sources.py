@@ -144,11 +144,8 @@ def _local_copy(folder: Location, pin: Pin, patterns: list[str]) -> Path:
         lacking = [name for name in names if not (copy / name).exists()]
         for name in lacking:
             (folder / name).download(copy / name)
-        has_new_weights = any(_matches(name, _WEIGHT_FILES) for name in lacking)
-        if (
-            has_new_weights
-            and _pin_files("model", Location.parse(str(copy)), None, pin.base).digest != pin.digest
-        ):
+        is_new = any(_matches(name, _WEIGHT_FILES) for name in lacking)
+        if is_new and _pin_files("model", Location.parse(str(copy)), None, pin.base).digest != pin.digest:
             shutil.rmtree(copy)
             raise InputError(f"{folder} does not hold the model that the run started with.")
     return copy
