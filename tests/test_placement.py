@@ -1,6 +1,7 @@
 """Which worker gets which device, and what several workers make together."""
 
 import sys
+import time
 
 import pytest
 
@@ -96,13 +97,14 @@ def test_results_do_not_depend_on_the_number_of_workers(project, baton, classifi
     assert len(makers) == shards and len(set(makers)) == workers
 
 
-def test_a_forced_step_is_made_again_by_every_worker(project, baton, monkeypatch):
+def test_a_forced_step_is_made_again_by_every_worker_and_their_time_is_its_own(project, baton, monkeypatch):
     options = ("generate.shard_size=2", "generate.workers=2", "train=null")
     baton.run(*options)
     made, shard = [], GenerateStage._shard
-    monkeypatch.setattr(GenerateStage, "_shard", lambda *given: made.append(given) or shard(*given))
+    monkeypatch.setattr(GenerateStage, "_shard", lambda *given: made.append(time.sleep(0.2)) or shard(*given))
     baton("stage", "generate", "run", "--iteration", 0, "--force")
     assert len(made) == 4 and baton.plan().done["generate/0"].attempt == 1
+    assert baton.plan().done["generate/0"].seconds >= 0.8
 
 
 @pytest.mark.parametrize("staleness", [0, 1])

@@ -141,7 +141,7 @@ def _perform_share(stage: Stage, job: Job) -> None:
 
 def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
     task, draft = job.task, job.draft
-    started = time.time()
+    started = time.time() - task.shared_seconds
     try:
         stage.perform(job)
         for writer in job.writers:

@@ -24,6 +24,7 @@ class Task(BaseModel):
     forced: bool = False  # nothing of an earlier try may be reused
     restores: Manifest | None = None  # the damaged or pruned artifact that it makes again
     share: tuple[int, int] | None = None  # (k, n): save every n-th shard from the k-th, and commit nothing
+    shared_seconds: float = 0.0  # that its shares took, which count as its own
     must_match: bool = False  # or finished training would be lost with it
     halvings: int = 0  # of the token budget, after running out of memory
 

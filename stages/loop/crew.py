@@ -1,5 +1,6 @@
 """A stage's workers. They share a step by shard, and then one of them commits it from their saves."""
 
+import time
 from collections.abc import Iterator
 
 from stages.core.mailbox import REST
@@ -16,6 +17,7 @@ class Crew:
         self.workers: dict[int, Worker] = {}
         self.holds_gpu = stage == "score"  # which loads its models as it starts
         self._shared: Task | None = None  # to be committed once every share is saved
+        self._shared_at = 0.0
 
     def __iter__(self) -> Iterator[Worker]:
         return iter(list(self.workers.values()))
@@ -48,13 +50,14 @@ class Crew:
             return
         if task.forced:
             Saves(self.launcher.run.store, task).clear()
-        self._shared = task.model_copy(update={"forced": False})
+        self._shared, self._shared_at = task.model_copy(update={"forced": False}), time.monotonic()
         for worker in self:
             worker.send(self._shared.model_copy(update={"share": (worker.index, len(self.workers))}))
 
     def share_done(self) -> None:
         if self._shared and not self.is_busy:
-            self.workers[0].send(self._shared)
+            seconds = time.monotonic() - self._shared_at
+            self.workers[0].send(self._shared.model_copy(update={"shared_seconds": seconds}))
             self._shared = None
 
     def rest(self) -> None:
