@@ -15,15 +15,26 @@ _MARKS = (
 
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, or whatever a byte-order mark says, with every kind of line end made a newline."""
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{name}, line {line}: byte 0x{error.object[error.start]:02x} is not valid "
-            f"{error.encoding.upper()}. Save the file as UTF-8."
-        ) from None
+        raise undecodable(name, data.count(b"\n", 0, error.start) + 1, error) from None
     if "\0" in text:
-        raise InputError(f"{name}: holds NUL bytes, so it is binary or UTF-16. Save the file as UTF-8.")
+        raise holds_nul(name)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def encoding_of(start: bytes) -> str:
+    """From a file's first four bytes."""
+    return next((encoding for mark, encoding in _MARKS if start.startswith(mark)), "utf-8-sig")
+
+
+def undecodable(name: str, line: int, error: UnicodeDecodeError) -> InputError:
+    return InputError(
+        f"{name}, line {line}: byte 0x{error.object[error.start]:02x} is not valid "
+        f"{error.encoding.upper()}. Save the file as UTF-8."
+    )
+
+
+def holds_nul(name: str) -> InputError:
+    return InputError(f"{name}: holds NUL bytes, so it is binary or UTF-16. Save the file as UTF-8.")

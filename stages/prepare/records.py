@@ -1,6 +1,5 @@
 """Reading a data file as records that remember where they came from."""
 
-import codecs
 import io
 import json
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stages.core.errors import InputError
-from stages.core.text import decode_text
+from stages.core.text import decode_text, encoding_of, holds_nul, undecodable
 
 _PARQUET_BATCH_ROWS = 1024
 
@@ -42,32 +41,21 @@ def stream_records(name: str, file: IO[bytes]) -> Iterator[Record]:
         raise InputError(f"{name} has no rows.")
 
 
-def _encoding(file: IO[bytes]) -> str:
-    file.seek(0)
-    start = file.read(4)
-    file.seek(0)
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-
-
 def _lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, decoded as `decode_text` would."""
-    text, number = io.TextIOWrapper(file, _encoding(file)), 0
+    file.seek(0)
+    encoding = encoding_of(file.read(4))
+    file.seek(0)
+    text, number = io.TextIOWrapper(file, encoding), 0
     try:
         for number, line in enumerate(text, 1):
             if "\0" in line:
-                raise InputError(
-                    f"{name}: holds NUL bytes, so it is binary or UTF-16. Save the file as UTF-8."
-                )
+                raise holds_nul(name)
             if line.strip():
                 yield number, line.removesuffix("\n")
     except UnicodeDecodeError as error:
         number += error.object.count(b"\n", 0, error.start) + 1  # it decodes a block of lines ahead
-        raise InputError(
-            f"{name}, line {number}: byte 0x{error.object[error.start]:02x} is not valid "
-            f"{error.encoding.upper()}. Save the file as UTF-8."
-        ) from None
+        raise undecodable(name, number, error) from None
     finally:
         if not file.closed:
             text.detach()  # or it would close the file
