@@ -93,12 +93,6 @@ def calls(project):
     return file.read_text().split() if file.exists() else []
 
 
-def let_start(slurm, job):
-    """Slurm holds a requeued job back for a while."""
-    wait_for(lambda: slurm.job(job)["JobState"] == "PENDING")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
-
-
 @pytest.mark.deepspeed
 def test_on_two_nodes_a_run_survives_a_cancel_and_a_requeue_and_equals_the_local_one(
     project, slurm, monkeypatch
@@ -116,7 +110,7 @@ def test_on_two_nodes_a_run_survives_a_cancel_and_a_requeue_and_equals_the_local
         assert set(jobs) == {"generate-0", "generate-1", "score-0", "train-0"}
         slurm("scancel", jobs["generate-1"])
         slurm("scontrol", "requeue", jobs["train-0"])
-        let_start(slurm, jobs["train-0"])
+        wait_for(lambda: slurm.job(jobs["train-0"])["JobState"] == "PENDING")
         hold.unlink()
         output = baton.finish()
     assert {rank.read_text() for rank in ranks} == {"n1", "n2"}
@@ -143,7 +137,6 @@ def test_on_the_time_limits_warning_the_trainer_saves_and_its_job_is_requeued(pr
         job = slurm.jobs()["train-0"]
         assert "--signal=USR2@330" in slurm("scontrol", "write", "batch_script", job, "-")
         slurm("scancel", "--signal=USR2", job)
-        let_start(slurm, job)
         assert baton.finish().count("submitted") == 1
     plan = project.plan(*options)
     assert plan.done["train/0"].summary["resumed_after_steps"] > 0 and digests(plan) == digests(whole)

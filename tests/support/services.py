@@ -13,6 +13,7 @@ from pathlib import Path
 from tests.support.project import CHECKOUT, wait_for
 
 SEARCHED = os.pathsep.join([os.environ["PATH"], "/usr/sbin", str(CHECKOUT / ".venv/services/bin")])
+# A requeued job is held for `cred_expire`. One that is started any sooner fails on its revoked credential.
 SLURM_CONF = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
