@@ -2,6 +2,7 @@ import atexit
 import gc
 import importlib.util
 import os
+import shutil
 
 import pytest
 import torch
@@ -21,7 +22,9 @@ torch.set_num_threads(1)
 
 
 def lacking(marker):
-    library = {"slurm": "submitit", "s3": "s3fs"}.get(marker, marker)
+    if marker == "browser" and not shutil.which("chromium"):
+        return "chromium is not installed"
+    library = {"slurm": "submitit", "s3": "s3fs", "browser": "playwright"}.get(marker, marker)
     if importlib.util.find_spec(library) is None:
         return f"{library} is not installed"
     return {"slurm": services.lacking_for_slurm, "s3": services.lacking_for_s3}.get(marker, lambda: None)()
@@ -29,7 +32,7 @@ def lacking(marker):
 
 def pytest_runtest_setup(item):
     gc.freeze()  # or every collection walks through all that the libraries have loaded
-    for marker in ("vllm", "deepspeed", "slurm", "s3"):
+    for marker in ("vllm", "deepspeed", "slurm", "s3", "browser"):
         if item.get_closest_marker(marker) and (why := lacking(marker)):
             if os.environ.get("CI"):
                 pytest.fail(f"{why}, and CI must run the {marker} tests")

@@ -13,8 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from stages.core.config.data import DataConfig
 from stages.core.config.fields import (
-    ChatTemplate,
     Dtype,
     Endpoint,
     ModelName,
@@ -28,28 +28,11 @@ from stages.core.config.fields import (
 )
 from stages.core.config.running import LauncherConfig, RetentionConfig
 from stages.core.config.score import ImplicitScorerConfig, ScoreConfig
+from stages.core.config.tracking import TrackConfig
 from stages.core.config.train import AlgorithmConfig, DpoConfig, Material, PolicyGradientConfig, PpoConfig
 
 # What the rows of the data hold.
 Shape = Literal["prompts", "completions", "pairs", "demonstrations", "steps"]
-
-
-class DataConfig(Section):
-    train: PathOrUrl
-    eval: PathOrUrl | None = None
-    eval_share: Annotated[float, Field(gt=0, lt=1)] | None = None
-    prompts_per_iteration: PositiveInt | None = None
-    chat_template: ChatTemplate = "auto"
-    max_prompt_tokens: PositiveInt | None = None
-    neutral_steps: Literal["good", "bad"] = "good"
-    alternative_steps: bool = True
-
-    @property
-    def has_held_out(self) -> bool:
-        return bool(self.eval or self.eval_share)
-
-    def source(self, held_out: bool) -> str:
-        return self.eval if held_out and self.eval else self.train
 
 
 class ServerConfig(Endpoint):
@@ -117,7 +100,7 @@ class ChecksConfig(Section):
 
 
 class Config(Section):
-    UNKEYED = frozenset({"run_dir", "trust_remote_code", "iterations", "launcher", "retention"})
+    UNKEYED = frozenset({"run_dir", "trust_remote_code", "iterations", "launcher", "retention", "track"})
 
     run_dir: PathOrUrl
     model: ModelName
@@ -134,8 +117,9 @@ class Config(Section):
     checks: ChecksConfig = ChecksConfig()
     launcher: LauncherConfig = LauncherConfig()
     retention: RetentionConfig = RetentionConfig()
+    track: TrackConfig = TrackConfig()
 
-    @field_validator("evaluate", "checks", "launcher", "retention", mode="before")
+    @field_validator("evaluate", "checks", "launcher", "retention", "track", mode="before")
     @classmethod
     def _left_out(cls, section: Any) -> Any:
         return {} if section is None else section
