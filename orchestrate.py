@@ -48,20 +48,30 @@ def init(
 
 
 @app.command()
+def check(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show what a run would make of its data, without loading weights."""
+    from stages.check.command import check
+
+    check(_plan(config, overrides or []), Console(highlight=False), as_json=as_json)
+
+
+@app.command()
 def run(config: ConfigFile, overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Make whatever is missing or stale. The same command resumes."""
+    from stages.check.quick import quick_check
     from stages.core.lock import locked
     from stages.core.work import Goal
     from stages.loop.scheduler import Scheduler
     from stages.report.dry_run import dry_run_lines
-    from stages.report.progress import ProgressDisplay
+    from stages.report.followers import FollowedDisplay
     from stages.report.summary import print_summary
 
     plan, console = _plan(config, overrides or []), Console(highlight=False)
     if dry_run:
         print("\n".join(dry_run_lines(plan)))
         return
-    with locked(plan.run.store.root), ProgressDisplay(console) as display:
+    quick_check(plan, print)
+    with locked(plan.run.store.root), FollowedDisplay(console, plan) as display:
         plan.run.save()
         print(f"{plan.run.store.root}: {len(plan.done)} of {len(plan.steps)} steps are done", flush=True)
         Scheduler(plan, Goal.whole_run(plan), display, prunes=True).run()
@@ -118,11 +128,11 @@ def stage(
     from stages.core.lock import locked
     from stages.core.selection import select
     from stages.loop.scheduler import Scheduler
-    from stages.report.progress import ProgressDisplay
+    from stages.report.followers import FollowedDisplay
 
     plan = _plan(config, overrides or [])
     selection = select(plan, name, iteration, policy, [config, *(overrides or [])])
-    with locked(plan.run.store.root), ProgressDisplay(Console(highlight=False)) as display:
+    with locked(plan.run.store.root), FollowedDisplay(Console(highlight=False), plan) as display:
         plan.run.save()
         if not Scheduler(plan, selection.goal(force), display).run():
             print(f"{name} is done already; --force makes it again.")
@@ -141,6 +151,35 @@ def status(run_dir: RunDir, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def show(
+    run_dir: RunDir,
+    iteration: Iteration = None,
+    policy: Annotated[
+        str | None, typer.Option(metavar="N|best", help="That policy's held-out samples.")
+    ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="ID|TEXT", help="Only prompts with this id, or holding this text.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many prompts.")] = 4,
+) -> None:
+    """Print samples with their scores; by default, from the last iteration that has any."""
+    from stages.report.show import show
+
+    show(_open(run_dir), Console(highlight=False), iteration, policy, prompt, limit)
+
+
+@app.command()
+def report(
+    run_dirs: Annotated[list[str], typer.Argument(metavar="RUN...", help="One run, or several to compare.")],
+    to: Annotated[Path | None, typer.Option(help="The HTML file to write.")] = None,
+) -> None:
+    """Write one HTML file that shows a run, and works offline."""
+    from stages.report.page.command import write_report
+
+    print(write_report([_open(run_dir) for run_dir in run_dirs], to))
+
+
+@app.command()
 def export(
     run_dir: RunDir,
     what: Annotated[
@@ -152,11 +191,14 @@ def export(
     policy: Annotated[
         str | None, typer.Option(metavar="N|best", help="That policy's model, or its held-out samples.")
     ] = None,
+    hub: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="Also upload the model, to a private repository.")
+    ] = None,
 ) -> None:
     """Copy a table or a model out of a run; by default, from its last finished iteration."""
     from stages.report.export import export
 
-    print(export(_open(run_dir), what, to, iteration, policy))
+    print(export(_open(run_dir), what, to, iteration, policy, hub))
 
 
 @app.command()

@@ -11,7 +11,9 @@ from stages.report.export_rows import TABLES, stream_rows
 from stages.report.table_files import WRITERS
 
 
-def export(plan: Plan, what: str, target: Path, iteration: int | None, policy: str | None) -> str:
+def export(
+    plan: Plan, what: str, target: Path, iteration: int | None, policy: str | None, hub: str | None = None
+) -> str:
     """Return a line that says what was written."""
     if what not in (*TABLES, "model", "adapter"):
         raise InputError(f"Cannot export {what!r}. The choices are {', '.join(TABLES)}, adapter and model.")
