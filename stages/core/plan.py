@@ -34,6 +34,8 @@ class Plan:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.steps = {step.name: step for step in list_steps(run)}
+        self.iterations = run.config.iterations
+        self.stopped: str | None = None
         self.tasks: dict[str, Task] = {}
         self.done: dict[str, Manifest] = {}
         # Both by an artifact's prefix, which no other attempt shares.
