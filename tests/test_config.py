@@ -165,7 +165,7 @@ def test_a_missing_source_is_refused_before_anything_is_written(project, monkeyp
 def test_the_manual_names_every_setting():
     manual = "".join(
         (CHECKOUT / f"docs/{page}.md").read_text()
-        for page in ("configuration", "methods", "reasoning", "scaling")
+        for page in ("configuration", "data", "methods", "reasoning", "scaling")
     )
     schema = Config.model_json_schema()
     keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}

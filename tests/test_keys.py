@@ -44,6 +44,7 @@ CONFIGS = [
     BASE | {"train": {}, "score": {"scorers": [IMPLICIT, SCORERS[0]]}},
     BASE | {"generate": {"engine": "server", "server": SERVER}},
     BASE | {"build": {"step_labels": {}}},
+    BASE | {"data": {"train": {"source": "train.jsonl"}, "eval": [{"source": "a.csv"}, {"source": "b.csv"}]}},
 ]
 VALUES = [
     True,

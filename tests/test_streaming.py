@@ -120,9 +120,9 @@ def test_no_stage_and_no_export_holds_all_the_rows(project, monkeypatch, tmp_pat
 
 
 def test_a_file_is_read_a_piece_at_a_time_and_a_late_error_names_its_line():
-    file = io.BytesIO(b'{"prompt": "a"}\r\n' * 5000 + b'{"prompt": "\xe9"}\n')
+    file = io.BytesIO(b'{"prompt": "\xc3\xa9"}\r\n' * 5000 + b'{"prompt": "\xe9"}\n')
     records = stream_records("big.jsonl", file)
-    assert next(records).values == {"prompt": "a"} and file.tell() < 20_000
+    assert next(records).values == {"prompt": "é"} and file.tell() < 25_000
     with pytest.raises(InputError, match="line 5001: byte 0xe9"):
         list(records)
 

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from stages.core.config import Config
+from stages.core.config.data import SOURCE_FORMS, SourceConfig
 from stages.core.config.fields import Section
 from stages.core.config.score import ScorerConfig
 from stages.core.config.train import ALGORITHMS, LoraConfig
@@ -31,6 +32,8 @@ _OTHER_NAMES = {
     "lam": "gae_lambda",
     "init_kl_coef": "kl_coef",
     "loss_type": "loss",
+    "path": "source",
+    "data_files": "source",
     "r": "rank",
     "lora_alpha": "alpha",
 }
@@ -55,6 +58,8 @@ def _explain(problem: ErrorDetails) -> str:
             return f"{key}.kind: is required; one of {', '.join(_SCORERS)}"
         case "union_tag_invalid" if key == "train":
             return _not_a_choice("train.algorithm", context["tag"], list(ALGORITHMS))
+        case "union_tag_invalid" if path[0] == "data":
+            return f"{key}: must be a path, or a source as in {{source: PATH, rows: 100}}, not a list"
         case "union_tag_invalid":
             return _not_a_choice(f"{key}.kind", context["tag"], list(_SCORERS))
         case "literal_error":
@@ -77,6 +82,9 @@ def _locate(location: Iterable[str | int]) -> tuple[type[Section], list[str]]:
     section: type[Section] = Config
     path: list[str] = []
     for part in map(str, location):
+        if part in SOURCE_FORMS:
+            section = SourceConfig
+            continue
         if path[-2:-1] == ["scorers"] and part in _SCORERS and section not in _SCORERS.values():
             section = _SCORERS[part]
             continue
@@ -103,6 +111,7 @@ def _all_keys() -> Iterator[str]:
     yield from dict.fromkeys(
         f"train.{key}" for section in ALGORITHMS.values() for key in section.model_fields
     )
+    yield from (f"data.train.{key}" for key in SourceConfig.model_fields)
     yield from (f"train.lora.{key}" for key in LoraConfig.model_fields)
 
 

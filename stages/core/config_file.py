@@ -1,20 +1,21 @@
 """Reading a YAML config and its `key=value` overrides."""
 
 import copy
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml import YAML
 
 from stages.core.config import Config
 from stages.core.config.unused import set_aside_unused
 from stages.core.config_errors import explain
 from stages.core.errors import InputError
 from stages.core.text import decode_text
+from stages.core.yaml_text import odd_line, parse_yaml
 
 _SECTIONS = ("generate", "score", "build", "train", "evaluate", "checks", "launcher", "retention")
 
@@ -24,11 +25,16 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         text = decode_text(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. `baton init` writes a config to start from.") from None
-    values = _parse_yaml(text, str(path))
+    values = parse_yaml(text, str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected settings, one `key: value` a line.")
     _fill_bare_sections(values, text)
-    return make_config(values, overrides, path.absolute().parent, str(path))
+    try:
+        return make_config(values, overrides, path.absolute().parent, str(path))
+    except InputError as error:
+        if "\xa0" in str(error) or "\\xa0" in str(error):  # valid YAML, but not what it looks like
+            raise odd_line(text, str(path)) or error from None
+        raise
 
 
 def make_config(values: dict[str, Any], overrides: Sequence[str], folder: Path, name: str) -> Config:
@@ -42,17 +48,6 @@ def make_config(values: dict[str, Any], overrides: Sequence[str], folder: Path, 
         return Config.model_validate(values, context={"folder": folder})
     except ValidationError as error:
         raise InputError("\n".join(f"{name}: {problem}" for problem in explain(error))) from None
-
-
-def _parse_yaml(text: str, name: str) -> Any:
-    """YAML 1.2, where `1e-5` is a number, `no` is a word and a repeated key is an error."""
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{name}{line}: {error.problem}") from None
-    except (YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{name}: not valid YAML: {error}") from None
 
 
 def _fill_bare_sections(values: dict[str, Any], text: str) -> None:
@@ -73,7 +68,7 @@ def _apply(values: dict[str, Any], override: str) -> Any:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f"{override!r} is not an override. Write key=value, as in train.beta=0.05.")
-    value = _parse_yaml(text, f"override {key}")
+    value = parse_yaml(text, f"override {key}")
 
     # Copies on the way down, so that a YAML alias of the changed part keeps its value.
     def replaced(node: Any, parts: list[str]) -> Any:
@@ -84,6 +79,10 @@ def _apply(values: dict[str, Any], override: str) -> Any:
             if not head.isdecimal() or int(head) >= len(node):
                 raise InputError(f"override {key}: {head!r} is not a position in a list of {len(node)}.")
             return [replaced(item, rest) if at == int(head) else item for at, item in enumerate(node)]
+        if isinstance(node, str) and re.fullmatch(
+            r"data\.(train|eval)(\.\d+)?", key.removesuffix(f".{'.'.join(parts)}")
+        ):
+            node = {"source": node}  # so that data.train.rows=100 works on a plain path
         if node is not None and not isinstance(node, dict):
             raise InputError(f"override {key}: {node!r} is a value, with no key {head!r} under it.")
         node = node or {}

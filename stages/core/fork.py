@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from stages.core.config import Config
 from stages.core.config.train import PpoConfig
+from stages.core.data_keys import source_settings
 from stages.core.errors import InputError
 from stages.core.manifest import FORMAT_VERSION
 from stages.core.sources import Pin
@@ -73,6 +74,7 @@ class Fork(ForkRequest):
 
     def _fixed(self, config: Config, pins: Mapping[str, Pin], has_history: bool) -> Iterator[tuple[str, Any]]:
         train, data = config.train, config.data
+        rows = source_settings(config, pins, held_out=False) | {"source_format": None}
         if self.iteration or self.replay:
             yield "model", pins[config.model].digest
         if self.iteration:
@@ -85,11 +87,13 @@ class Fork(ForkRequest):
             yield "build.history", config.build and config.build.history
         if self.iteration and has_history:
             yield "train.algorithm (with build.history=all)", (config.material, config.shape)
-            yield "data.train (with build.history=all)", config.trains_scorer and pins[data.train].digest
+            yield "data.train (with build.history=all)", config.trains_scorer and rows
+            for name in ("columns", "merge_system", "deduplicate"):
+                yield f"data.{name} (with build.history=all)", config.trains_scorer and getattr(data, name)
         if self.replay:
             template = pins.get(data.chat_template)
             yield "generate", config.generate is None
-            yield "data.train", pins[data.train].digest
+            yield "data.train", rows
             yield "data.chat_template", template.digest if template else data.chat_template
             for section, free in (
                 ("data", {"train", "eval", "chat_template"}),

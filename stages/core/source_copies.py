@@ -28,6 +28,8 @@ def _keep_copy(source: str, pin: Pin, scorer: PythonScorerConfig | None = None) 
     original, copy = Location.parse(pin.folder or source), Location.parse(pin.copy_at)
     if scorer:
         files = {name: str(path) for name, path in files_by_name(scorer).items()}
+    elif pin.files:
+        files = {name: (original / name).path for name in pin.files}
     elif Path(original.path).is_dir():
         files = {name: (original / name).path for name in model_files(original)}
     else:

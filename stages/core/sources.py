@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from stages.core import data_hub
 from stages.core.adapters import ADAPTER_CONFIG, base_named_by, merged_folder
 from stages.core.cache import cache_entry, filling
 from stages.core.config import Config
@@ -19,6 +20,7 @@ from stages.core.config.score import (
     RewardModelConfig,
 )
 from stages.core.config.train import PpoConfig
+from stages.core.data_files import hub_data_set, is_folder, is_present, list_files
 from stages.core.errors import InputError
 from stages.core.hashing import digest_bytes, digest_json, digest_stream
 from stages.core.location import Location
@@ -28,21 +30,21 @@ from stages.core.python_source import digest_sources, digests_by_file, refuse_cl
 _WEIGHT_FILES = ["*.safetensors"]
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 
-SourceKind = Literal["file", "model"]
+SourceKind = Literal["file", "data", "model"]
 
 
 class Pin(BaseModel):
-    digest: str  # of the content; for a hub model, its commit
+    digest: str  # of the content; for a hub model or data set, its commit
     stamp: str = ""  # sizes and times of the files: while they hold, a large source is not read again
-    folder: str | None = None  # for a run directory: where the policy that it stands for lies
-    files: dict[str, str] = {}  # for a reward function: the digests of its file and of its local imports
+    folder: str | None = None  # where a run directory's policy lies, or the files of a data folder or glob
+    files: dict[str, str] = {}  # the digests of those data files, or of a reward function's file and imports
     copy_at: str | None = None  # for a remote run's local source: the URL of the run's copy
     base: "tuple[str, Pin] | None" = None  # for an adapter: the model that it applies to
 
 
 def pin_sources(config: Config, known: Mapping[str, Pin]) -> dict[str, Pin]:
-    # Hub commits stay on record even while the config does not name their model.
-    pins = {source: pin for source, pin in known.items() if is_on_hub(source)}
+    # Hub commits stay on record even while the config does not name them.
+    pins = {source: pin for source, pin in known.items() if is_on_hub(source) or hub_data_set(source)}
     scorers = {scorer.file: scorer for scorer in config.score.python_scorers} if config.score else {}
     for key, kind, source in _sources(config):
         try:
@@ -52,7 +54,10 @@ def pin_sources(config: Config, known: Mapping[str, Pin]) -> dict[str, Pin]:
                 pins[source] = known[source]
                 scorers.pop(source, None)
                 continue
-            pins[source] = _pin(kind, source, known.get(source))
+            if kind == "data":
+                pins[source] = _pin_data(source, known.get(source), config.run_dir)
+            else:
+                pins[source] = _pin(kind, source, known.get(source))
             if source in scorers:
                 pins[source] = Pin(
                     digest=digest_sources(scorers[source]), files=digests_by_file(scorers[source])
@@ -73,7 +78,7 @@ def pin_sources(config: Config, known: Mapping[str, Pin]) -> dict[str, Pin]:
 
 
 def _with_copy(source: str, pin: Pin, run_dir: str) -> Pin:
-    if (root := Location.parse(run_dir)).is_local:
+    if (root := Location.parse(run_dir)).is_local or hub_data_set(source):
         return pin
     is_local = not is_on_hub(source) and Location.parse(pin.folder or source).is_local
     base = pin.base and (pin.base[0], _with_copy(*pin.base, run_dir))
@@ -84,15 +89,15 @@ def _with_copy(source: str, pin: Pin, run_dir: str) -> Pin:
 
 def is_elsewhere(source: str, pin: Pin) -> bool:
     """Whether the run's copy must stand in, because the source is on another machine."""
-    return pin.copy_at is not None and not Location.parse(without_policy(source)).exists()
+    return pin.copy_at is not None and not is_present(without_policy(source))
 
 
 def locate(source: str, pin: Pin) -> Location:
-    """A pinned file."""
+    """A pinned file, or the folder that holds the files of a data folder or glob."""
     if not is_elsewhere(source, pin):
-        return Location.parse(source)
+        return Location.parse(pin.folder or source)
     copy = Location.parse(str(pin.copy_at))
-    return next(iter(copy.children()), copy)  # under the name that it first had
+    return copy if pin.folder else next(iter(copy.children()), copy)  # under the name that it first had
 
 
 def read_pinned(source: str, pin: Pin) -> bytes:
@@ -158,9 +163,12 @@ def model_files(folder: Location) -> list[str]:
 
 def _sources(config: Config) -> Iterator[tuple[str, SourceKind, str]]:
     """Local files come first, so that a mistyped path is reported before any download."""
-    yield "data.train", "file", config.data.train
-    if config.data.eval:
-        yield "data.eval", "file", config.data.eval
+    data: list[tuple[str, SourceKind, str]] = [
+        (f"data.{config.data.key_of(held_out)}", "data", one.source)
+        for held_out in (False, True)[: 1 + bool(config.data.eval)]
+        for one in config.data.sources(held_out)
+    ]
+    yield from sorted(data, key=lambda one: hub_data_set(one[2]) is not None)
     yield from _template("data", config.data.chat_template)
     for index, scorer in enumerate(config.score.scorers if config.score else []):
         key = f"score.scorers.{index}"
@@ -181,6 +189,27 @@ def _sources(config: Config) -> Iterator[tuple[str, SourceKind, str]]:
 def _template(section: str, setting: str) -> Iterator[tuple[str, SourceKind, str]]:
     if setting not in ("auto", "none"):
         yield f"{section}.chat_template", "file", setting
+
+
+def _pin_data(source: str, known: Pin | None, run_dir: str) -> Pin:
+    if on_hub := hub_data_set(source):
+        return known or Pin(digest=data_hub.commit_of(*on_hub))
+    if _holds(source, run_dir):
+        raise InputError(f"{source} is a folder that holds run_dir. Name the files, or move one of the two.")
+    if (listing := list_files(source)) is None:
+        return _pin_files("file", Location.parse(source), known)
+    files = {name: listing.folder / name for name in listing.names}
+    if _holds(str(listing.folder), run_dir) and any(_holds(run_dir, str(file)) for file in files.values()):
+        raise InputError(f"{source} matches files in run_dir, which every step would change.")
+    stamp = digest_json({name: _stamp(file) for name, file in files.items()})
+    is_same = known is not None and known.stamp == stamp
+    digests = known.files if known and is_same else {name: _digest(file) for name, file in files.items()}
+    return Pin(digest=digest_json(digests), stamp=stamp, folder=str(listing.folder), files=digests)
+
+
+def _holds(folder: str, inner: str) -> bool:
+    folder, inner = (name if "://" in name else str(Path(name).resolve()) for name in (folder, inner))
+    return f"{inner}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def _pin(kind: SourceKind, source: str, known: Pin | None) -> Pin:
@@ -207,7 +236,7 @@ def _pin_files(
 ) -> Pin:
     if not location.exists():
         raise InputError(f"{location} does not exist")
-    if kind != "model" and location.fs.isdir(location.path):
+    if kind != "model" and is_folder(location):
         raise InputError(f"{location} is a folder, not a file")
     under = {"base/": base[1].digest} if base else {}
     files = _checked_model_files(location) if kind == "model" else {"": location}

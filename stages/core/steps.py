@@ -13,6 +13,7 @@ from stages.core.config.score import (
     ScorerConfig,
 )
 from stages.core.config.train import PpoConfig, PrmConfig
+from stages.core.data_keys import source_settings
 from stages.core.run import Run
 from stages.core.step import Kind, Need, Step, built_name, step_settings
 
@@ -85,13 +86,12 @@ def _bits(config: Config) -> int | None:
 
 def _prepare(run: Run, held_out: bool) -> Step:
     config, data = run.config, run.config.data
-    name, source = "prepare/eval" if held_out else "prepare/train", data.source(held_out)
+    name = "prepare/eval" if held_out else "prepare/train"
     is_offline = config.generate is None
     settings = step_settings(
         data,
         omit=("train", "eval", "chat_template", *(["prompts_per_iteration"] if held_out else [])),
-        source=run.pins[source].digest,
-        source_format=source.rpartition(".")[2].lower(),
+        **source_settings(config, run.pins, held_out),
         model=run.policy_digest(None),
         chat_template=_template(run, data.chat_template),
         max_new_tokens=config.generate and config.generate.max_new_tokens,

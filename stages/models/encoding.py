@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from jinja2 import TemplateError
+
 from stages.core.errors import InputError
 from stages.core.run import Run
 from stages.core.tables import Row
@@ -17,6 +19,7 @@ from stages.models.tokenizer import (
     end_of_turn,
     load_policy_tokenizer,
     opening_tokens,
+    render_chat,
     uses_template,
 )
 
@@ -95,6 +98,18 @@ class Encoder:
             joined.text += "\n\n" + turn.text
         yield joined
 
+    def system_fault(self, prompt: Prompt) -> str | None:
+        """Whether the template "leaves out" or "repeats" a system turn, though it accepts one."""
+        messages, mark = as_messages(prompt), "zqxjkv"
+        if not self.is_chat or not (count := sum(turn["role"] == "system" for turn in messages)):
+            return None
+        marked = [turn | {"content": mark} if turn["role"] == "system" else turn for turn in messages]
+        try:
+            found = self._rendered(marked).count(mark)
+        except TemplateError:  # encoding the row reports that
+            return None
+        return None if found == count else "leaves out" if found < count else "repeats"
+
     @cached_property
     def terminator(self) -> int | None:
         token = end_of_turn(self.tokenizer, self.is_chat)
@@ -105,9 +120,7 @@ class Encoder:
     def _rendered(self, prompt: Prompt) -> str:
         messages = as_messages(prompt)
         if self.is_chat:
-            return str(
-                self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-            )
+            return render_chat(self.tokenizer, messages, ask_for_reply=True)
         return "\n\n".join(message["content"] for message in messages)
 
     def _as_written(self, reply: Reply) -> str:
@@ -116,7 +129,7 @@ class Encoder:
             return reply.text
         turns = [*as_messages(reply.prompt), {"role": "assistant", "content": reply.text}]
         whole, before = (
-            self.tokenizer.apply_chat_template(turns, tokenize=False),
+            render_chat(self.tokenizer, turns, ask_for_reply=False),
             self._rendered(reply.prompt),
         )
         written = whole[len(before) :] if whole.startswith(before) else ""

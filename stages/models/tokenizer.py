@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from stages.core.errors import InputError, StageError
@@ -58,8 +59,18 @@ def as_messages(prompt: str | Messages) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
+def render_chat(tokenizer: Any, messages: Messages, *, ask_for_reply: bool) -> str:
+    """Raises TemplateError, however the template fails."""
+    try:
+        return str(
+            tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask_for_reply)
+        )
+    except (TypeError, LookupError, ArithmeticError, AttributeError) as error:
+        raise TemplateError(f"{type(error).__name__}: {error}") from None
+
+
 def encode_chat(tokenizer: Any, messages: Messages, *, ask_for_reply: bool) -> list[int]:
-    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask_for_reply)
+    text = render_chat(tokenizer, messages, ask_for_reply=ask_for_reply)
     # The template writes the special tokens; the tokenizer must not add them again.
     return list(tokenizer.encode(text, add_special_tokens=False))
 

@@ -1,107 +1,134 @@
-"""Reading a data file as records that remember where they came from."""
+"""Reading a data file of any format, compressed or not, as records."""
 
+import bz2
+import gzip
 import io
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import IO, Any
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, Any, cast
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from stages.core.errors import InputError
-from stages.core.text import decode_text, encoding_of, holds_nul, undecodable
+from stages.core.data_files import COMPRESSIONS, format_of, is_incidental
+from stages.core.errors import InputError, is_disk_full
+from stages.prepare.arrow_rows import read_arrow, read_parquet
+from stages.prepare.json_rows import read_json, read_json_lines
+from stages.prepare.rows import Reading, Record
+from stages.prepare.shapes import KNOWN_COLUMNS
+from stages.prepare.spreadsheet_rows import read_spreadsheet
 
-_PARQUET_BATCH_ROWS = 1024
+Start = Callable[[], IO[bytes]]  # gives the content from its beginning, each time that it is called
+Reader = Callable[[Reading, Start], Iterator[Record]]
 
 
-@dataclass(frozen=True)
-class Record:
-    place: str  # "file, line 3", for messages
-    values: dict[str, Any]
+def _read_text(reading: Reading, start: Start) -> Iterator[Record]:
+    reading.format = "plain text"
+    return (reading.record(at, {"prompt": line}) for at, line in reading.lines(start()) if line.strip())
+
+
+_READERS: dict[str, Reader] = {
+    "jsonl": read_json_lines,
+    "ndjson": read_json_lines,
+    "json": read_json,
+    "csv": partial(read_spreadsheet, usual=","),
+    "tsv": partial(read_spreadsheet, usual="\t"),
+    "parquet": read_parquet,
+    "arrow": read_arrow,
+    "txt": _read_text,
+}
+_UNREADABLE = {
+    **dict.fromkeys(("xlsx", "xlsm", "xls", "ods", "numbers"), "Save the sheet as CSV"),
+    **dict.fromkeys(("tar", "tgz", "7z", "rar"), "Unpack it, and name the folder"),
+    **dict.fromkeys(
+        ("pkl", "pickle", "pt", "yaml", "yml", "xml", "html", "docx", "pdf"), "Convert it to JSONL"
+    ),
+}
+_UNPACKERS: dict[str, Callable[[Any], Any]] = {
+    "gz": lambda file: gzip.GzipFile(fileobj=file, mode="rb"),
+    "bz2": bz2.BZ2File,
+    "xz": lzma.LZMAFile,
+    "zst": lambda file: pa.CompressedInputStream(file, "zstd"),
+}
+_UNPACKING_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError)
 
 
 def read_records(name: str, data: bytes) -> list[Record]:
     return list(stream_records(name, io.BytesIO(data)))
 
 
-def stream_records(name: str, file: IO[bytes]) -> Iterator[Record]:
-    """From the file's start, a piece at a time. Only a JSON array is loaded whole."""
-    readers = {"jsonl": _json_lines, "json": _json, "parquet": _parquet, "txt": _text_lines}
-    reader = readers.get(name.rpartition(".")[2].lower())
-    if reader is None:
-        raise InputError(f"{name}: Baton reads .jsonl, .json, .parquet and .txt files.")
+def stream_records(name: str, file: IO[bytes], reading: Reading | None = None) -> Iterator[Record]:
+    """From the file's start, a piece at a time. `reading` is told what was found."""
+    reading = reading or Reading(name, KNOWN_COLUMNS)
+    kind, packing = format_of(name).partition(".")[0], format_of(name).rpartition(".")[2]
     is_empty = True
-    for place, values in reader(name, file):
-        if not isinstance(values, dict):
-            raise InputError(f'{place}: expected an object such as {{"prompt": "..."}}, not {values!r:.60}')
-        is_empty = False
-        yield Record(place, values)
-    if is_empty:
+    try:
+        for record in _zipped(reading, file) if packing == "zip" else _unpacked(reading, file, kind, packing):
+            is_empty = False
+            yield record
+    except _UNPACKING_ERRORS as error:
+        if packing not in COMPRESSIONS or is_disk_full(error):
+            raise
+        raise InputError(f"{name}: not a readable .{packing} file: {error}") from None
+    if is_empty and not reading.may_be_empty:
         raise InputError(f"{name} has no rows.")
 
 
-def _lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, decoded as `decode_text` would."""
-    file.seek(0)
-    encoding = encoding_of(file.read(4))
-    file.seek(0)
-    text, number = io.TextIOWrapper(file, encoding), 0
-    try:
-        for number, line in enumerate(text, 1):
-            if "\0" in line:
-                raise holds_nul(name)
-            if line.strip():
-                yield number, line.removesuffix("\n")
-    except UnicodeDecodeError as error:
-        number += error.object.count(b"\n", 0, error.start) + 1  # it decodes a block of lines ahead
-        raise undecodable(name, number, error) from None
-    finally:
-        if not file.closed:
-            text.detach()  # or it would close the file
+def _unpacked(reading: Reading, file: IO[bytes], kind: str, packing: str) -> Iterator[Record]:
+    unpack = _UNPACKERS.get(packing, lambda view: view)
+    return _read(reading, lambda: cast(IO[bytes], unpack(_View(file))), kind)
 
 
-def _parse(text: str, name: str, first_line: int) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_unique_keys)
-    except json.JSONDecodeError as error:
-        place = f"{name}, line {first_line + error.lineno - 1}"
-        raise InputError(f"{place}: not valid JSON: {error.msg} (column {error.colno})") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name}, line {first_line}: {error}") from None
+def _zipped(reading: Reading, file: IO[bytes]) -> Iterator[Record]:
+    with zipfile.ZipFile(file) as archive:
+        members = [one for one in archive.infolist() if not (one.is_dir() or is_incidental(one.filename))]
+        if len(members) > 1:  # they may be splits, which must not be mixed
+            raise InputError(f"{reading.name} holds {len(members)} files. Unpack it, and name the folder.")
+        for member in members:
+            if member.flag_bits & 1 or format_of(member.filename).endswith(COMPRESSIONS):
+                raise InputError(f"{reading.name}: its file is encrypted, or compressed again. Unpack it.")
+            yield from _read(reading, partial(archive.open, member), format_of(member.filename))
 
 
-def _unique_keys(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(items)
-    if len(values) < len(items):
-        keys = [key for key, _ in items]
-        raise ValueError(f"the key {max(keys, key=keys.count)!r} is given twice")
-    return values
+def _read(reading: Reading, start: Start, kind: str) -> Iterator[Record]:
+    if kind in _UNREADABLE:
+        raise InputError(f"{reading.name}: Baton does not read .{kind} files. {_UNREADABLE[kind]}.")
+    opening = start().read(64)
+    if opening.startswith(b"version https://git-lfs"):
+        raise InputError(f"{reading.name} is only a Git LFS pointer. `git lfs pull` fetches the data.")
+    return (_READERS.get(kind) or _reader_for(opening))(reading, start)
 
 
-def _json_lines(name: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
-    return ((f"{name}, line {number}", _parse(line, name, number)) for number, line in _lines(name, file))
+def _reader_for(opening: bytes) -> Reader:
+    """For a name that says nothing."""
+    if opening.startswith(b"PAR1"):
+        return read_parquet
+    return read_json if re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', opening) else _read_text
 
 
-def _json(name: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
-    _, first = next(_lines(name, file), (0, ""))
-    if not first.lstrip().startswith("["):  # `datasets` writes JSON lines under this extension
-        return _json_lines(name, file)
-    file.seek(0)
-    rows = _parse(decode_text(file.read(), name), name, 1)
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+class _View(io.RawIOBase):
+    """A file with a position of its own, which a library may close without harm."""
 
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._at = file, 0
 
-def _parquet(name: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
-    try:
-        # Buffered, because one row group can be the whole file.
-        table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        batches = table.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield f"{name}, row {number}", row
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{name}: not a readable Parquet file: {error}") from None
+    def readable(self) -> bool:
+        return True
 
+    def seekable(self) -> bool:
+        return True
 
-def _text_lines(name: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
-    return ((f"{name}, line {number}", {"prompt": line}) for number, line in _lines(name, file))
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._file.seek(self._at)
+        self._at = self._file.seek(offset, whence)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._at)
+        data = self._file.read(len(buffer))
+        memoryview(buffer).cast("B")[: len(data)] = data
+        self._at += len(data)
+        return len(data)

@@ -2,23 +2,44 @@
 
 import json
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from stages.core.config.fields import listed
 from stages.core.config.pipeline import Shape
 from stages.core.errors import InputError
 from stages.models.encoding import Reply
 from stages.models.tokenizer import Messages, Prompt, as_messages
-from stages.prepare.records import Record
+from stages.prepare.rows import Record
 
-PROMPT_COLUMNS = ("prompt", "messages", "question", "query", "instruction")
+PROMPT_COLUMNS = ("prompt", "messages", "question", "query", "instruction", "conversations")
 _REPLY_COLUMNS = ("completion", "response", "output", "answer", "chosen")
 _RESERVED_COLUMNS = ("prompts", "completions", "completion_ids")
+KNOWN_COLUMNS = frozenset(
+    (
+        *PROMPT_COLUMNS,
+        *_REPLY_COLUMNS,
+        "input",
+        "system",
+        "selected",
+        "rejected",
+        "completions",
+        "responses",
+        "problem",
+    )
+)
+_SHAREGPT_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")}
+_VOTES = {"tie": 0, "a": 1, "b": 2, "model_a": 1, "model_b": 2}
 _HH_TURN = re.compile(r"(?:\n\n|\A(?=Human:))(Human|Assistant): ?")
 
 
 class Unusable(Exception):
-    """A well-formed row that teaches nothing. It is dropped, and counted under the message."""
+    """A row that cannot be learnt from. It is dropped, and counted under the reason."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.detail = reason, detail
 
 
 @dataclass(frozen=True)
@@ -27,6 +48,7 @@ class Parsed:
     extra: dict[str, Any]  # the other columns, which reward functions get
     replies: list[Reply] = field(default_factory=list)
     solutions: list[dict[str, Any]] = field(default_factory=list)  # `steps`, `labels` and `is_correct`
+    found: str = ""  # the shape, in words
 
 
 def parse(record: Record, shape: Shape) -> Parsed:
@@ -49,13 +71,43 @@ def parse(record: Record, shape: Shape) -> Parsed:
         json.dumps([prompt, *map(vars, replies)], ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError:
         raise InputError(f"{place}: its text holds half of a Unicode surrogate pair.") from None
-    return Parsed(prompt, values, replies)
+    return Parsed(prompt, values, replies, found=_name_of_shape(record.values, values, shape))
+
+
+def _name_of_shape(row: dict[str, Any], left: dict[str, Any], shape: Shape) -> str:
+    """By the columns that were used."""
+    used = [name for name in row if name not in left]
+    column = _first(PROMPT_COLUMNS, {name: row[name] for name in used})
+    value = row[column] if column else row.get("chosen", row.get("selected", row[used[0]] if used else None))
+    if column == "instruction":
+        prompt = "Alpaca instructions"
+    elif isinstance(value, list) and value and isinstance(value[0], dict) and "role" not in value[0]:
+        prompt = "ShareGPT conversations"
+    elif column is None:
+        prompt = "HH transcripts" if isinstance(value, str) else "whole conversations"
+    else:
+        prompt = f"`{column}` {'conversations' if isinstance(value, list) else 'text'}"
+    if shape == "pairs":
+        return f"{prompt} with " + (
+            "pairs decided by `winner`" if "winner" in used else "chosen/rejected pairs"
+        )
+    if shape == "completions":
+        return f"{prompt} with stored completions"
+    replies = [name for name in used if name in _REPLY_COLUMNS]
+    if (
+        shape == "prompts"
+        and isinstance(value, list)
+        and value
+        and _turn(value[-1]).get("role") == "assistant"
+    ):
+        return f"{prompt}, with the last assistant turn set aside"
+    return f"{prompt} with `{replies[0]}` as the response" if replies else prompt
 
 
 def _missing(what: str, names: tuple[str, ...], values: dict[str, Any], place: str) -> InputError:
     return InputError(
-        f"{place}: found no {what}. Its columns are {', '.join(map(repr, values)) or 'none'}; "
-        f"one must be called {' or '.join(names)}."
+        f"{place}: found no {what}. Its columns are {', '.join(map(repr, values)) or 'none':.500}; "
+        f"one must be called {' or '.join(names)}, or be mapped, as in data.columns={{{names[0]}: NAME}}."
     )
 
 
@@ -64,8 +116,20 @@ def _first(names: tuple[str, ...], values: dict[str, Any]) -> str | None:
     return next((name for name in present if values[name] is not None), present[0] if present else None)
 
 
+def _prompt_column(values: dict[str, Any]) -> str | None:
+    """`conversations` yields to every other way to give a prompt."""
+    column = _first(PROMPT_COLUMNS[:-1], values)
+    chosen = values.get("chosen")
+    is_whole = (isinstance(chosen, list) and len(chosen) > 1) or _is_transcript(chosen)
+    return column or ("conversations" if "conversations" in values and not is_whole else None)
+
+
+def _is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and re.match(r"(\n\n)?Human:.*\n\nAssistant:", value, re.DOTALL) is not None
+
+
 def _take_prompt(values: dict[str, Any], place: str) -> Prompt:
-    column = _first(PROMPT_COLUMNS, values)
+    column = _prompt_column(values)
     if column is None:
         if (whole := _whole_conversation(values.get("chosen"), "chosen", place)) is None:
             raise _missing("prompt", PROMPT_COLUMNS, values, place)
@@ -86,7 +150,8 @@ def _open_ended(messages: Messages, column: str, place: str) -> Messages:
     if column != "prompt" and messages and messages[-1]["role"] == "assistant":
         messages = messages[:-1]  # a whole conversation: the policy writes the last turn
     if messages and messages[-1]["role"] == "assistant":
-        raise InputError(f"{place}: {column} ends with an assistant turn, so there is nothing to reply to.")
+        cause = f"{column} ends with an assistant turn, so there is nothing to reply to"
+        raise InputError(f"{place}: {cause}.") if column == "prompt" else Unusable("no_user_turn", cause)
     return messages
 
 
@@ -99,18 +164,35 @@ def _text(value: Any, column: str, place: str) -> str:
 def _messages(messages: Any, column: str, place: str) -> Messages:
     if not isinstance(messages, list):
         raise InputError(f"{place}: {column} must be text or a list of messages, not {messages!r:.60}")
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, dict) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise InputError(f"{place}: message {number} of {column} needs a text `role` and `content`.")
+    turns = [_turn(message) for message in messages]
+    for number, turn in enumerate(turns, 1):
+        if not all(isinstance(turn.get(key), str) for key in ("role", "content")):
+            hint = " To take one text of a list, end its path in `columns` with .0" * isinstance(
+                messages[0], str
+            )
+            raise InputError(
+                f"{place}: message {number} of {column} needs a text `role` and `content`.{hint}"
+            )
+    return turns
+
+
+def _turn(message: Any) -> dict[str, Any]:
+    if not isinstance(message, dict):
+        return {}
     # Parquet pads every message with the keys of the others, and templates test whether a key is there.
-    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+    turn = {key: value for key, value in message.items() if value is not None}
+    if "role" not in turn and isinstance(who := turn.get("from"), str):
+        return {"role": _SHAREGPT_ROLES.get(who.lower(), who.lower()), "content": turn.get("value")}
+    if isinstance(parts := turn.get("content"), list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
+    ):
+        turn["content"] = "".join(part["text"] for part in parts)  # as OpenAI's API also takes it
+    return turn
 
 
 def _whole_conversation(value: Any, column: str, place: str) -> Messages | None:
     """A message list or an HH transcript that holds its own prompt."""
-    if isinstance(value, str) and re.match(r"(\n\n)?Human:.*\n\nAssistant:", value, re.DOTALL):
+    if _is_transcript(value):
         parts = _HH_TURN.split(value)[1:]
         roles = {"Human": "user", "Assistant": "assistant"}
         return [
@@ -139,7 +221,9 @@ def _reply(value: Any, prompt: Prompt | None, column: str, place: str) -> Reply:
         if [turn["role"] for turn in turns] != ["assistant"]:
             raise InputError(f"{place}: {column} must be an assistant turn.")
         return Reply(as_messages(prompt) if prompt else prompt, turns[0]["content"])
-    return Reply(prompt, "" if value is None else _text(value, column, place))
+    if not isinstance(value, str | None):
+        raise Unusable("response_not_text", f"{column} must be text, not {value!r:.60}")
+    return Reply(prompt, value or "")
 
 
 def _fuller(history: Messages, prompt: Messages) -> Messages:
@@ -152,10 +236,16 @@ def _fuller(history: Messages, prompt: Messages) -> Messages:
 
 
 def _own_prompt(values: dict[str, Any], place: str) -> Prompt | None:
-    return _take_prompt(values, place) if _first(PROMPT_COLUMNS, values) else None
+    return _take_prompt(values, place) if _prompt_column(values) else None
 
 
 def _pair(values: dict[str, Any], place: str) -> list[Reply]:
+    if (
+        "winner" in values
+        and "chosen" not in values
+        and (both := _first(("completions", "responses"), values))
+    ):
+        values["chosen"], values["rejected"] = _by_vote(values.pop(both), values.pop("winner"), place)
     columns = []
     for names in (("chosen", "selected"), ("rejected",)):
         if (column := _first(names, values)) is None:
@@ -175,16 +265,35 @@ def _pair(values: dict[str, Any], place: str) -> list[Reply]:
     return [chosen, rejected]
 
 
+def _by_vote(responses: Any, winner: Any, place: str) -> tuple[Any, Any]:
+    """A vote is 1 or 2 for the better response, and 0 for a tie. Several need a majority."""
+    if not isinstance(responses, list) or len(responses) != 2:
+        raise InputError(f"{place}: `winner` decides between two completions, not {responses!r:.60}")
+    given = [
+        str(vote).strip().lower().partition(" (")[0] for vote in listed(winner) if vote not in (None, "")
+    ]
+    votes = Counter(int(vote) if vote in ("0", "1", "2") else _VOTES.get(vote) for vote in given)
+    if None in votes:
+        raise InputError(f"{place}: winner must be 1 or 2, or 0 for a tie, not {winner!r:.60}")
+    for side in (1, 2):
+        if 2 * votes[side] > len(given):
+            return responses[side - 1], responses[2 - side]
+    raise Unusable("tie")
+
+
 def _demonstration(values: dict[str, Any], place: str) -> list[Reply]:
     """One reply for each assistant turn that is trained on."""
     column = _first(_REPLY_COLUMNS, values)
-    turns = [] if values.get("messages") is None else _messages(values["messages"], "messages", place)
+    chat = "conversations" if column is None and values.get("messages") is None else "messages"
+    turns = [] if values.get(chat) is None else _messages(values[chat], chat, place)
     if turns and (column is None or turns[-1]["role"] == "assistant"):
-        del values["messages"]
+        del values[chat]
         places = [at for at, turn in enumerate(turns) if at and turn["role"] == "assistant"]
         replies = [Reply(turns[:at], turns[at]["content"]) for at in places]
+    elif column is None and _first(("messages", "conversations"), values):
+        replies = []
     elif column is None:
-        raise _missing("response to train on", ("messages", *_REPLY_COLUMNS), values, place)
+        raise _missing("response to train on", (*_REPLY_COLUMNS, "messages"), values, place)
     else:
         replies = [_reply(values.pop(column), _own_prompt(values, place), column, place)]
     if not replies:
@@ -199,8 +308,10 @@ def _completions(values: dict[str, Any], prompt: Prompt, place: str) -> list[Rep
     if (column := _first(names, values)) is None:
         raise _missing("responses, which a config without generate scores", names, values, place)
     given = values.pop(column)
-    if not isinstance(given, list) or None in given:
+    if not isinstance(given, list):
         raise InputError(f"{place}: {column} must be a list of texts, not {given!r:.60}")
+    if None in given:
+        raise Unusable("response_not_text", f"{column} must be a list of texts, and holds a null")
     reasons = values.pop("finish_reasons", None) or ["stop"] * len(given)
     if (
         not isinstance(reasons, list)

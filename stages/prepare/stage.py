@@ -1,30 +1,32 @@
-"""The prepare stage: read a data file, and tokenise each row once for the whole run."""
+"""The prepare stage: read the data, and tokenise each row once for the whole run."""
 
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
 from itertools import takewhile
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 
 from stages.core.errors import InputError
 from stages.core.hashing import derive_seed, digest_json
 from stages.core.job import Job, Stage
 from stages.core.prompt_order import PACE_FILE, Pace, earlier_pace
 from stages.core.run import Run
-from stages.core.tables import DROPPED, PROMPTS, Row
-from stages.core.working import note_work
+from stages.core.tables import PROMPTS, Row
 from stages.models.description import context_length, load_model_config
-from stages.models.encoding import Encoder
+from stages.models.encoding import Encoded, Encoder
 from stages.models.tokenizer import as_messages, vocabulary_digest
-from stages.prepare.pinned import open_pinned
-from stages.prepare.records import Record, stream_records
+from stages.prepare.drops import Drops
+from stages.prepare.mixture import open_sources
 from stages.prepare.remembering import RememberingTokenizer
+from stages.prepare.repeats import Repeats, report_overlap
+from stages.prepare.rows import Record
 from stages.prepare.shapes import Parsed, Unusable, parse
 from stages.prepare.slices import stored_table, write_slice
 from stages.prepare.step_labels import parse_steps
+from stages.prepare.system_text import system_column, system_turns, with_system
 
+_MERGE = "data.merge_system=true moves system text into the first user turn"
 _ROWS_OF = {
     "prompts": "prompts",
     "completions": "prompts with stored completions",
@@ -49,36 +51,49 @@ class PrepareStage(Stage):
         if job.step.kind == "slice":
             write_slice(job)
             return
-        source = self.run.config.data.source(job.step.held_out)
+        data = self.run.config.data
         vocabulary = vocabulary_digest(self.encoder.tokenizer)
         prompts = job.writer(PROMPTS, tokenizer=vocabulary)
         responses = job.writer(stored_table(self.run.config), tokenizer=vocabulary)
-        dropped = job.writer(DROPPED)
-        reasons: Counter[str] = Counter()
+        drops, repeats = Drops(job), Repeats(self.run.config)
         seen: Counter[str] = Counter()
-        first_dropped = ""
-        for record in self._records(job, source):
-            parsed = None
-            try:
-                parsed = self._parse(record, job.step.held_out)
-                if self._belongs(parsed, job.step.held_out):
-                    prompt, own = self._rows(parsed, record, seen)
-                    prompts.extend([prompt])
-                    responses.extend(own)
-            except Unusable as why:
-                if self._belongs(parsed, job.step.held_out):
-                    place = record.place.removeprefix(f"{source}, ")
-                    dropped.extend([{"id": place, "reason": str(why)}])
-                    reasons[str(why)] += 1
-                    first_dropped = first_dropped or place
-            except TemplateError as error:
-                raise InputError(f"{record.place}: the chat template failed: {error}") from None
+        with open_sources(job) as sources:
+            total = sum(source.taken for source in sources)
+            records = ((source, record) for source in sources for record in source.records())
+            for number, (source, record) in enumerate(records, 1):
+                job.progress(number, total)
+                parsed = None
+                try:
+                    source.observe(parsed := self._parse(record, job.step.held_out))
+                    if self._belongs(parsed, job.step.held_out):
+                        prompt, own = self._rows(
+                            self._with_system(job, parsed, record), record, seen, repeats
+                        )
+                        prompts.extend([prompt])
+                        responses.extend(own)
+                except Unusable as why:
+                    if self._belongs(parsed, job.step.held_out):
+                        drops.add(record, why)
 
-        job.count(read=prompts.count + dropped.count, kept=prompts.count, dropped=reasons.elements())
-        self._report_drops(job, source, first_dropped)
-        job.summary = {"tokenizer": vocabulary, "is_chat": self.encoder.is_chat}
+        side = f"data.{data.key_of(job.step.held_out)}"
+        job.count(
+            read=prompts.count + drops.table.count, kept=prompts.count, dropped=drops.reasons.elements()
+        )
+        self._report_drops(job, sources[0].config.source if len(sources) == 1 else side, drops)
+        job.summary = {
+            "tokenizer": vocabulary,
+            "is_chat": self.encoder.is_chat,
+            "sources": [source.summary() for source in sources],
+            "drop_examples": drops.examples,
+        }
+        for index, source in enumerate(sources):
+            job.note(f"{side}.{index}", source.describe())
+            for topic, remark in source.remarks.items():
+                job.warn(f"{side}.{index} {topic}", remark)
+        repeats.report(job, "data.eval_share" if job.step.held_out and data.eval_share else side)
         prompts.close()
-        dropped.close()
+        drops.table.close()
+        report_overlap(job)
         if responses.count:
             job.summary["max_tokens"] = self.context  # not the setting, which would be in no digest
             responses.close()
@@ -90,16 +105,6 @@ class PrepareStage(Stage):
             form = ", through the chat template" if self.encoder.is_chat else ", as plain text"
             form *= self.run.config.shape != "steps"  # a PRM has a layout of its own
             job.note("prompts", f"{pace.prompts / pace.iterations:.6g} {what} an iteration{form}")
-
-    def _records(self, job: Job, source: str) -> Iterator[Record]:
-        with open_pinned(source, self.run.pins[source]) as file:
-            total = 0
-            for _ in stream_records(source, file):  # finds a broken line before any time goes into tokens
-                note_work()
-                total += 1
-            for number, record in enumerate(stream_records(source, file), 1):
-                job.progress(number, total)
-                yield record
 
     def _parse(self, record: Record, held_out: bool) -> Parsed:
         config = self.run.config
@@ -118,23 +123,50 @@ class PrepareStage(Stage):
         turns = [[turn["role"], turn["content"]] for turn in opening]
         return held_out == (derive_seed("held-out", digest_json(turns)) < share * 2**63)
 
-    def _rows(self, parsed: Parsed, record: Record, seen: Counter[str]) -> tuple[Row, list[Row]]:
+    def _with_system(self, job: Job, parsed: Parsed, record: Record) -> Parsed:
+        merge, text, original = self.run.config.data.merge_system, system_column(parsed), job.task.restores
+        if original and "sources" not in original.summary:
+            return parsed  # a repair must give the bytes of a release that did not read the column
+        if text and not (merge or self.encoder.is_chat):
+            if "system" not in job.warnings:
+                job.warn("system", f"{record.place}: without a chat template, `system` is left out; {_MERGE}")
+            return parsed
+        parsed = with_system(parsed, text, merge=merge)
+        if "system" not in job.warnings and (fault := self.encoder.system_fault(parsed.prompt)):
+            job.warn("system", f"{record.place}: the chat template {fault} the system turn; {_MERGE}")
+        return parsed
+
+    def _encode(self, parsed: Parsed, place: str) -> tuple[list[int], list[Encoded]]:
+        prompt = parsed.prompt
+        is_empty = not (prompt.strip() if isinstance(prompt, str) else prompt)
+        try:
+            ids = [] if is_empty else self.encoder.prompt(prompt, place)
+            if not ids:
+                raise Unusable("empty_prompt")
+            if len(ids) > (self._prompt_limit()[0] or math.inf):
+                raise Unusable("prompt_too_long")
+            if self.run.config.shape == "demonstrations":
+                return ids, list(self.encoder.conversation(parsed.replies, place))
+            return ids, [self.encoder.reply(reply, place) for reply in parsed.replies]
+        except TemplateSyntaxError as error:
+            raise InputError(
+                f"data.chat_template: line {error.lineno} is not valid Jinja: {error.message}"
+            ) from None
+        except TemplateError as error:
+            way_out = f"; {_MERGE}" * bool(system_turns(prompt))
+            raise Unusable("template_failed", f"the chat template failed: {error}{way_out}") from None
+
+    def _rows(
+        self, parsed: Parsed, record: Record, seen: Counter[str], repeats: Repeats
+    ) -> tuple[Row, list[Row]]:
         prompt, shape = parsed.prompt, self.run.config.shape
         content = digest_json(prompt)[:16]
+        if prompt and repeats.is_repeat(content, parsed, record.id) and self.run.config.data.deduplicate:
+            raise Unusable("duplicate")
         seen[content] += 1
         # From the content, so that adding or moving rows changes no other prompt's seeds.
         prompt_id = content if seen[content] == 1 else f"{content}.{seen[content]}"
-        is_empty = not (prompt.strip() if isinstance(prompt, str) else prompt)
-        ids = [] if is_empty else self.encoder.prompt(prompt, record.place)
-        if not ids:
-            raise Unusable("empty_prompt")
-        if len(ids) > (self._prompt_limit()[0] or math.inf):
-            raise Unusable("prompt_too_long")
-
-        if shape == "demonstrations":
-            encoded = list(self.encoder.conversation(parsed.replies, record.place))
-        else:
-            encoded = [self.encoder.reply(reply, record.place) for reply in parsed.replies]
+        ids, encoded = self._encode(parsed, record.place)
         # Never clipped. Of stored completions, `build` drops the long ones alone.
         longest = max((len(one.prompt) + len(one.response) for one in encoded), default=0)
         if shape != "completions" and longest > (self.max_tokens or math.inf):
@@ -155,14 +187,14 @@ class PrepareStage(Stage):
             for index, own in responses
         ]
 
-    def _report_drops(self, job: Job, source: str, first: str) -> None:
+    def _report_drops(self, job: Job, source: str, drops: Drops) -> None:
         rows = job.rows
         if not rows.read:
             side = "held-out" if job.step.held_out else "training"
             raise InputError(f"data.eval_share: it leaves {source} no {side} row.")
         if not rows.dropped:
             return
-        reasons = f"{rows.describe_drops()}; the first is {first}"
+        reasons = "; ".join([rows.describe_drops(), f"the first is {drops.first}", *drops.faults])
         if "prompt_too_long" in rows.dropped:
             limit, origin = self._prompt_limit()
             reasons += f"; {origin} allows {limit} tokens"

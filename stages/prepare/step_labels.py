@@ -9,7 +9,7 @@ from stages.core.config.pipeline import DataConfig
 from stages.core.errors import InputError
 from stages.core.solutions import first_error
 from stages.core.tables import Row
-from stages.prepare.records import Record
+from stages.prepare.rows import Record
 from stages.prepare.shapes import Parsed, Unusable
 
 _SHEPHERD_MARK = "ки"
@@ -26,7 +26,7 @@ class _Solution:
 def parse_steps(record: Record, config: DataConfig, held_out: bool) -> Parsed:
     values, place = record.values, record.place
     try:
-        question, solutions = _read(values, float(config.neutral_steps == "good"))
+        found, question, solutions = _read(values, float(config.neutral_steps == "good"))
         if not isinstance(question, str):
             raise ValueError(f"the question must be text, not {question!r:.60}")
         wants_alternatives = config.alternative_steps and not held_out
@@ -38,31 +38,42 @@ def parse_steps(record: Record, config: DataConfig, held_out: bool) -> Parsed:
         raise InputError(f"{place}: cannot read its step labels: {error}") from None
     if not (labelled := [row for row in rows if any(label is not None for label in row["labels"])]):
         raise Unusable("no_labels")
-    return Parsed(question.strip(), {}, solutions=labelled)
+    return Parsed(question.strip(), {}, solutions=labelled, found=f"{found} step labels")
 
 
-def _read(values: dict[str, Any], neutral: float) -> tuple[Any, list[_Solution]]:
+def _read(values: dict[str, Any], neutral: float) -> tuple[str, Any, list[_Solution]]:
+    """The format's name, the question, and its solutions."""
     if "chain_of_thoughts" in values:
-        return values["question"], [
-            one for chain in values["chain_of_thoughts"] for one in _versaprm(chain, neutral)
-        ]
+        return (
+            "VersaPRM",
+            values["question"],
+            [one for chain in values["chain_of_thoughts"] for one in _versaprm(chain, neutral)],
+        )
     if isinstance(values.get("label"), dict):
-        return values["question"]["problem"], list(_prm800k(values["label"], neutral))
+        return "PRM800K", values["question"]["problem"], list(_prm800k(values["label"], neutral))
     if isinstance(values.get("label"), str) and "input" in values:
-        return _math_shepherd(values["input"], values["label"])
+        return "Math-Shepherd", *_math_shepherd(values["input"], values["label"])
     if "mistake_index" in values:
         is_correct = values["answer"] == values["target"] if "target" in values else None
-        return values["input"], [_up_to_error(values["steps"], values["mistake_index"], is_correct)]
+        return (
+            "BIG-Bench Mistake",
+            values["input"],
+            [_up_to_error(values["steps"], values["mistake_index"], is_correct)],
+        )
     if "steps" in values and "label" in values:
         if values["label"] is None:
             raise Unusable("no_labels")
         error = None if values["label"] == -1 else values["label"]
-        return values["problem"], [_up_to_error(values["steps"], error, values.get("final_answer_correct"))]
+        return (
+            "ProcessBench",
+            values["problem"],
+            [_up_to_error(values["steps"], error, values.get("final_answer_correct"))],
+        )
     if "labels" in values:
         labels, prompt = [_label(label) for label in values["labels"]], values["prompt"]
         if isinstance(prompt, list):  # as a chat run exports it
             prompt = "\n\n".join(turn["content"] for turn in prompt if turn["role"] != "system")
-        return prompt, [_Solution(values["completions"], labels, values.get("is_correct"))]
+        return "TRL", prompt, [_Solution(values["completions"], labels, values.get("is_correct"))]
     raise ValueError(
         f"its columns ({', '.join(values)}) are those of none of PRM800K, Math-Shepherd, VersaPRM, "
         "ProcessBench, BIG-Bench Mistake and TRL (prompt, completions, labels)"

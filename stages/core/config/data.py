@@ -1,25 +1,107 @@
 """The `data` section: where rows come from, and how they are read."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import AfterValidator, Discriminator, Field, PositiveInt, Tag, model_validator
 
-from stages.core.config.fields import ChatTemplate, PathOrUrl, Section
+from stages.core.config.fields import ChatTemplate, PathOrUrl, Section, Text, listed
+
+# The ways to write sources. pydantic puts these names into the path of an error.
+SOURCE_FORMS = ("a path", "one source", "several sources")
+
+
+def _check_split(value: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", value):
+        raise ValueError("must be the name of one split; `rows` and `fraction` take a part of it")
+    return value
+
+
+def _check_columns(columns: dict[str, Any]) -> dict[str, Any]:
+    for name, origin in columns.items():
+        if origin is not None and not (origin and all(isinstance(one, str) for one in listed(origin))):
+            raise ValueError(f"{name} must name a column of the data, or a list of them, not {origin!r:.60}")
+    return columns
+
+
+Columns = Annotated[dict[Text, Any], AfterValidator(_check_columns)]
+
+
+class SourceConfig(Section):
+    source: PathOrUrl
+    """A file, a folder, a glob, an fsspec URL, or a hub data set as `hf://datasets/OWNER/NAME[@REVISION]`."""
+    subset: Text | None = None
+    """Which configuration of a hub data set to read, if it has several."""
+    split: Annotated[str, AfterValidator(_check_split)] | None = None
+    """Which split to read, if the source has several. The default is `train`, and under `data.eval` it is
+    `test` or else `validation`."""
+    columns: Columns | None = None
+    """As `data.columns`, which it replaces for this source."""
+    fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Takes this share of the source's rows, drawn at random."""
+    rows: PositiveInt | None = None
+    """Takes this many of the source's rows, drawn at random."""
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.rows is not None or self.fraction is not None
+
+    @model_validator(mode="after")
+    def _check_amount(self) -> Self:
+        if self.rows and self.fraction:
+            raise ValueError("give fraction or rows, not both")
+        return self
+
+
+def _form(value: Any) -> str:
+    return SOURCE_FORMS[2 if isinstance(value, list) else isinstance(value, dict | SourceConfig)]
+
+
+_Path = Annotated[PathOrUrl, Tag(SOURCE_FORMS[0])]
+_One = Annotated[SourceConfig, Tag(SOURCE_FORMS[1])]
+_Item = Annotated[_Path | _One, Discriminator(_form)]
+Sources = Annotated[
+    _Path | _One | Annotated[list[_Item], Field(min_length=1), Tag(SOURCE_FORMS[2])], Discriminator(_form)
+]
 
 
 class DataConfig(Section):
-    train: PathOrUrl
-    eval: PathOrUrl | None = None
+    train: Sources
+    """The rows to learn from: a path or URL, a source with settings of its own, or a list of either."""
+    eval: Sources | None = None
+    """Held-out rows, given in the same way. Every policy is measured on them."""
     eval_share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Instead of `eval`: holds out about this share of `train`. The split is by a hash of what comes before
+    the first reply, so it is the same in every run, and a repeated prompt is on one side only."""
+    columns: Columns = {}
+    """Maps Baton's column names to the data's, as in `{prompt: problem}`. A dotted path reaches inside a
+    value, a list gathers several columns, and `null` hides one."""
     prompts_per_iteration: PositiveInt | None = None
+    """Rows are shuffled, taken this many at a time, and reshuffled when they run out. The default uses every
+    row once, spread over the `iterations` that the run began with."""
     chat_template: ChatTemplate = "auto"
+    """`auto` makes text a user turn if the tokenizer has a template, and `none` continues text as it is. Or a
+    Jinja file, which is saved with the policy."""
+    merge_system: bool = False
+    """Moves system text to the start of the first user turn, for templates that have no system turn."""
+    deduplicate: bool = False
+    """Keeps only the first of the rows that have the same prompt and the same stored responses."""
     max_prompt_tokens: PositiveInt | None = None
+    """Longer prompts are dropped and counted, never clipped. The default is the model's context less
+    `generate.max_new_tokens`."""
     neutral_steps: Literal["good", "bad"] = "good"
+    """What a step that the data rates as neutral counts as, when a PRM is trained."""
     alternative_steps: bool = True
+    """Also trains a PRM on the rated steps that a solution did not take, as in PRM800K and VersaPRM."""
 
     @property
     def has_held_out(self) -> bool:
         return bool(self.eval or self.eval_share)
 
-    def source(self, held_out: bool) -> str:
-        return self.eval if held_out and self.eval else self.train
+    def key_of(self, held_out: bool) -> Literal["train", "eval"]:
+        """The setting that a side's rows come from."""
+        return "eval" if held_out and self.eval else "train"
+
+    def sources(self, held_out: bool) -> list[SourceConfig]:
+        given = listed(getattr(self, self.key_of(held_out)))
+        return [SourceConfig(source=one) if isinstance(one, str) else one for one in given]

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationInfo
 
 from stages.core.errors import InputError
+from stages.core.json_text import DECODER, cause_of
 from stages.core.text import decode_text
 
 # These would change the gradient or the update, which the train section alone decides.
@@ -29,10 +30,14 @@ def read_deepspeed(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, str):
         file = (info.context["folder"] if info.context else Path()) / Path(value).expanduser()
         try:
-            value = json.loads(decode_text(file.read_bytes(), str(file)))
+            value = DECODER.decode(decode_text(file.read_bytes(), str(file)))
         except OSError as error:
             raise ValueError(f"cannot read {file}: {error.strerror}") from None
-        except (ValueError, RecursionError, InputError) as error:
+        except InputError as error:
+            raise ValueError(str(error)) from None
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{file} is not JSON: line {error.lineno}: {cause_of(error)}") from None
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{file} is not JSON: {error}") from None
     if value is None:
         return None

@@ -1,0 +1,25 @@
+"""The rows that prepare leaves out: each in a table, and the first of each reason as an example."""
+
+from collections import Counter
+
+from stages.core.job import Job
+from stages.core.tables import DROPPED
+from stages.prepare.rows import Record
+from stages.prepare.shapes import Unusable
+
+
+class Drops:
+    def __init__(self, job: Job) -> None:
+        self.table = job.writer(DROPPED)
+        self.reasons: Counter[str] = Counter()
+        self.first = ""
+        self.examples: dict[str, str] = {}
+        self.faults: list[str] = []  # the examples that say more than their reason does
+
+    def add(self, record: Record, why: Unusable) -> None:
+        self.table.extend([{"id": record.id, "reason": why.reason}])
+        self.reasons[why.reason] += 1
+        self.first = self.first or record.id
+        if why.reason not in self.examples:
+            self.examples[why.reason] = f"{record.place}: {why.detail}" if why.detail else record.place
+            self.faults += [self.examples[why.reason]] * bool(why.detail)

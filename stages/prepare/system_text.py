@@ -1,0 +1,53 @@
+"""System text: from a `system` column into the conversation, and on request into its first user turn."""
+
+from dataclasses import replace
+
+from stages.models.tokenizer import Prompt, as_messages
+from stages.prepare.shapes import Parsed
+
+
+def system_column(parsed: Parsed) -> str:
+    """The column also stays with the row, for scorers."""
+    text = parsed.extra.get("system")
+    return text if isinstance(text, str) and text.strip() else ""
+
+
+def system_turns(prompt: Prompt) -> list[str]:
+    return [turn["content"] for turn in as_messages(prompt) if turn["role"] == "system"]
+
+
+def with_system(parsed: Parsed, text: str, *, merge: bool) -> Parsed:
+    def changed(prompt: Prompt) -> Prompt:
+        if not (prompt.strip() if isinstance(prompt, str) else prompt):
+            return prompt  # still empty, and dropped as that
+        if merge and isinstance(prompt, str):
+            return _joined(text, prompt)
+        return _merged(_added(prompt, text)) if merge else _added(prompt, text)
+
+    if not text and not merge:
+        return parsed
+    replies = [replace(reply, prompt=changed(reply.prompt)) for reply in parsed.replies]
+    return replace(parsed, prompt=changed(parsed.prompt), replies=replies)
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def _added(prompt: Prompt, text: str) -> Prompt:
+    """Once, even if the row gives it both as a column and as a turn."""
+    if not text or text.strip() in map(str.strip, system_turns(prompt)):
+        return prompt
+    first, *rest = as_messages(prompt)
+    if first["role"] == "system":
+        return [first | {"content": _joined(text, first["content"])}, *rest]
+    return [{"role": "system", "content": text}, first, *rest]
+
+
+def _merged(prompt: Prompt) -> Prompt:
+    if not (texts := system_turns(prompt)):
+        return prompt
+    turns = [turn for turn in as_messages(prompt) if turn["role"] != "system"]
+    if not turns or turns[0]["role"] != "user":
+        return [{"role": "user", "content": _joined(*texts)}, *turns]
+    return [turns[0] | {"content": _joined(*texts, turns[0]["content"])}, *turns[1:]]
