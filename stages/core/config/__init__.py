@@ -1,4 +1,4 @@
-"""Every setting, with its default and its limits. docs/configuration.md explains them."""
+"""Every setting, with its default and its limits. docs/configuration.md is generated from the docstrings."""
 
 from stages.core.config.pipeline import BuildConfig, ChecksConfig, Config, GenerateConfig
 

@@ -126,6 +126,8 @@ ResponseRule = Annotated[Literal["keep", "drop"] | float, BeforeValidator(_check
 
 
 class Section(BaseModel):
+    """What all sections share: no unknown keys, no coercion, and a say in the keys of steps."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
     # Settings that say where or how fast a stage runs, or when it gives up, and never what it makes.
@@ -141,37 +143,59 @@ class Section(BaseModel):
 
 
 class Endpoint(Section):
-    """An OpenAI-compatible server."""
+    """An OpenAI-compatible server, reached through the `openai` extra."""
 
     UNKEYED = frozenset({"url", "api_key_env", "concurrency", "retries", "timeout"})
 
     url: Annotated[str, AfterValidator(_check_endpoint)]
+    """Up to and including `/v1`, with no password or query."""
     model: Text
+    """The name that the server knows. If the model behind it changes, use `baton stage --force`."""
     api_key_env: Annotated[str, AfterValidator(_check_variable)] | None = None
+    """The environment variable that holds the key. No other is read, and the key is never stored."""
     concurrency: PositiveInt = 8
+    """Requests open at once."""
     retries: NonNegativeInt = 5
+    """How often a request is repeated after a 408, 409, 429, 5xx, timeout or lost connection."""
     timeout: PositiveFloat = 120.0
+    """Seconds for one request."""
 
 
 class StageSection(Section):
+    """A stage that runs in a worker of its own. `prepare` takes these from `generate`, or else from
+    `train`."""
+
     UNKEYED = frozenset({"python", "threads", "env"})
 
     python: Annotated[str, AfterValidator(_resolve_interpreter)] | None = None
+    """Its interpreter, so that vLLM and the trainer can have separate environments. Baton must be installed
+    in it. By default, Baton's own."""
     threads: PositiveInt | None = None
+    """Threads of each process. By default the libraries choose, and ranks split the cores."""
     env: Annotated[dict[str, str | int], AfterValidator(_check_environment)] = {}
+    """Variables to add, such as `{NCCL_SOCKET_IFNAME: ib0}`. The run records them, so names like a secret's
+    are refused: export those."""
 
 
 class SlurmConfig(Section):
-    """What a job asks for. A stage's own settings go before the launcher's."""
+    """What a Slurm job asks for. A stage's own settings go before the launcher's."""
 
     partition: Text | None = None
+    """By default, the cluster's."""
     account: Text | None = None
+    """By default, the cluster's."""
     minutes: Annotated[int, Field(ge=2)] | None = None
+    """The time limit, after which the job is requeued. By default, 240."""
     cpus: PositiveInt | None = None
+    """On each node. By default the stage's `threads`, or 2, for each process."""
     memory_gb: PositiveFloat | None = None
+    """On each node. By default, the cluster's."""
     gpu_type: Text | None = None
+    """By default, any. GPUs are asked for as the stage needs them, if the partition has any."""
     options: dict[str, str | int | bool] = {}
+    """Other `sbatch` options, such as `{qos: high, exclusive: true}`."""
     setup: Annotated[list[Text], BeforeValidator(listed)] = []
+    """Shell lines that run first."""
 
 
 class ModelStageSection(StageSection):
@@ -182,4 +206,6 @@ class ModelStageSection(StageSection):
     devices: Annotated[Literal["auto", "cpu"] | list[NonNegativeInt], BeforeValidator(_check_devices)] = (
         "auto"
     )
+    """GPUs are counted within `CUDA_VISIBLE_DEVICES`. Name as many as the stage's workers or ranks need."""
     slurm: SlurmConfig = SlurmConfig()
+    """What this stage's jobs ask for."""

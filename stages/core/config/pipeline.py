@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from stages.core.config.data import DataConfig
+from stages.core.config.early_stop import EarlyStopConfig
 from stages.core.config.fields import (
     Dtype,
     Endpoint,
@@ -36,10 +37,17 @@ Shape = Literal["prompts", "completions", "pairs", "demonstrations", "steps"]
 
 
 class ServerConfig(Endpoint):
+    """The outside model that `generate.engine: server` samples from."""
+
     vllm_options: bool = True
+    """Also sends `top_k`, `min_p`, `repetition_penalty` and `include_stop_str_in_output`, which vLLM would
+    otherwise take from the served model. Use `false` for a server that refuses them."""
 
 
 class GenerateConfig(ModelStageSection):
+    """Sampling. The checkpoint's `generation_config.json` supplies stop tokens and nothing else. Repetition,
+    presence and frequency penalties are off."""
+
     UNKEYED = ModelStageSection.UNKEYED | {
         "batch_size",
         "gpu_memory_utilization",
@@ -48,78 +56,153 @@ class GenerateConfig(ModelStageSection):
     }
 
     engine: Literal["auto", "vllm", "transformers", "server"] = "auto"
+    """`auto` takes vLLM if it is installed and there is a GPU, and otherwise transformers."""
     server: ServerConfig | None = None
+    """Goes with `engine: server`."""
     samples_per_prompt: PositiveInt = 4
+    """Pairs, RLOO and GRPO need at least 2."""
     max_new_tokens: PositiveInt = 256
+    """A response that is cut off here is unfinished; see `score.unfinished`."""
     temperature: NonNegativeFloat = 1.0
+    """0 is greedy, which gives nothing to compare; any other is at least 0.01. Most methods take their
+    log-probs at this temperature too."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """1 is off. After the temperature, `min_p`, `top_k` and `top_p` apply in that order."""
     top_k: NonNegativeInt = 0
+    """0 is off."""
     min_p: Share = 0.0
+    """0 is off."""
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] = []
+    """Strings that end a response. The tokens that spell them are trained on. A special token, such as
+    `<|im_end|>`, becomes a stop token."""
     include_stop_string: bool = False
+    """Keeps the stop string in the text that scorers read."""
     stop_token_ids: Annotated[list[NonNegativeInt], BeforeValidator(listed)] = []
+    """Added to the model's own, and saved with the policy."""
     dtype: Dtype = "auto"
+    """`auto` is bf16 on a GPU that has it, and otherwise fp32."""
     shard_size: PositiveInt = 256
+    """Prompts per Parquet shard. Sampling and scoring resume, and are split over workers, by shard."""
     batch_size: PositiveInt = 64
+    """Sequences at a time in the transformers engine."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.8
+    """vLLM's share of each of its GPUs, while it is awake."""
     workers: PositiveInt = 1
+    """Samplers, each with its own copy of the model. Choose `shard_size`, before the run, to give each at
+    least one shard. Results do not depend on their number."""
     tensor_parallel: PositiveInt = 1
+    """GPUs of one vLLM worker, on one node."""
 
 
 class StepLabelsConfig(Section):
+    """Labelling a solution's steps by continuing them, as Math-Shepherd does."""
+
     continuations: PositiveInt = 8
+    """Samples from each prefix. Those with a null reward do not count."""
     separator: Text = "\n\n"
+    """Where a solution is cut into steps."""
     soft: bool = False
+    """The label is the share of continuations that are right, and not whether any is. Changing it samples
+    nothing again."""
 
 
 class BuildConfig(StageSection):
+    """Turns scores into what `train.algorithm` learns from; without `train`, into pairs."""
+
     pairing: Literal["best_worst", "best_random", "all_pairs"] = "best_worst"
+    """`best_random` pairs the best response with a random one of those that it beats. `all_pairs` makes every
+    pair."""
     min_margin: NonNegativeFloat = 0.0
+    """A chosen response, or a best-of-K winner, must beat the other by more than this."""
     length_penalty: float = 0.0
+    """Subtracted from the reward per response token, before ranking. A fixed reward stays as it is."""
     history: Literal["current", "all"] = "current"
+    """`all` trains on what every iteration so far has built. Not for PPO, RLOO or GRPO."""
     consistency: Literal["kendall", "spearman", "toporder"] = "kendall"
+    """How CREAM measures the agreement of two rankings: `(τ + 1)/2`, `(ρ + 1)/2`, or for `toporder` 1 if the
+    best and the worst are the same and otherwise 0."""
     scale_advantages: bool = True
+    """For GRPO. `false` does not divide by the group's standard deviation."""
     flat_groups: Literal["keep", "drop"] = "keep"
+    """For RLOO and GRPO, where a group of equal rewards has score advantages of exactly 0. `drop` leaves it
+    out of the KL term and the mean too."""
     step_labels: StepLabelsConfig | None = None
+    """For `prm`, which labels steps with the defaults if this is left out. Without `train`, it asks for the
+    labels alone."""
 
 
 class EvaluateConfig(Section):
+    """How each policy is measured on the held-out data."""
+
     UNKEYED = frozenset({"every"})
 
     samples_per_prompt: PositiveInt = 1
+    """Where held-out loss is reported, 1 stands for that of `generate`."""
     temperature: NonNegativeFloat | None = None
+    """By default, that of `generate`."""
     every: PositiveInt = 1
+    """Evaluates every n-th policy, and the last."""
     kl: bool = True
+    """Measures the KL from policy 0, which takes a forward pass of that model."""
     verifier: str | None = None
+    """The name of the scorer that says, with 1 or 0, which responses are right. By default, the first `math`
+    one."""
 
 
 class ChecksConfig(Section):
+    """The limits of the run's [self-checks](architecture.md#self-checks)."""
+
     UNKEYED = frozenset({"max_logprob_gap"})
 
     max_logprob_gap: PositiveFloat | None = None
+    """The mean absolute gap per token between two sides' log-probs at which the run stops. By default 0.002
+    in fp32, 0.75 if only one side is quantised, and otherwise 0.15."""
 
 
 class Config(Section):
-    UNKEYED = frozenset({"run_dir", "trust_remote_code", "iterations", "launcher", "retention", "track"})
+    """A section that is left out is a stage that does not run, except that `build` always runs between
+    `score` and `train`. A bare `train:` takes the defaults, and `train: null` leaves the stage out."""
+
+    UNKEYED = frozenset(
+        {"run_dir", "trust_remote_code", "iterations", "early_stop", "launcher", "retention", "track"}
+    )
 
     run_dir: PathOrUrl
+    """Where everything that the run makes is kept."""
     model: ModelName
+    """The policy to start from. Its weights must be safetensors."""
     trust_remote_code: bool = False
+    """Lets the policy and the reward models run their own code."""
     seed: int = 0
+    """Seeds prompt order, sampling, tie-breaks and shuffling."""
     iterations: PositiveInt = 1
+    """Iteration `i` turns policy `i` into policy `i + 1`. Raising this extends a finished run."""
     staleness: NonNegativeInt = 0
+    """Iteration `i` samples from policy `max(0, i - staleness)`. Above 0, the stages overlap."""
     data: DataConfig
+    """What is read."""
     generate: GenerateConfig | None = None
+    """Sampling. Without it, the data supplies the responses."""
     score: ScoreConfig | None = None
+    """Rewards."""
     build: BuildConfig | None = None
+    """From rewards to pairs, winners, advantages or step labels."""
     train: Annotated[AlgorithmConfig, Field(discriminator="algorithm")] | None = None
+    """The method and its optimizer."""
     evaluate: EvaluateConfig = EvaluateConfig()
+    """Held-out figures."""
+    early_stop: EarlyStopConfig = EarlyStopConfig()
+    """Rules that end the run on those figures."""
     checks: ChecksConfig = ChecksConfig()
+    """The limits of the self-checks."""
     launcher: LauncherConfig = LauncherConfig()
+    """Where the workers run."""
     retention: RetentionConfig = RetentionConfig()
+    """Which checkpoints stay."""
     track: TrackConfig = TrackConfig()
+    """Experiment trackers."""
 
-    @field_validator("evaluate", "checks", "launcher", "retention", "track", mode="before")
+    @field_validator("evaluate", "early_stop", "checks", "launcher", "retention", "track", mode="before")
     @classmethod
     def _left_out(cls, section: Any) -> Any:
         return {} if section is None else section
@@ -236,6 +319,11 @@ class Config(Section):
         if self.implicit_scorer:
             self._check_self_rewarding()
         self._check_training()
+        self.early_stop.check(
+            is_evaluated=self.train is not None and self.data.has_held_out,
+            has_rewards=self.is_online,
+            has_kl=self.evaluate.kl,
+        )
         return self
 
     def _check_sections(self) -> None:

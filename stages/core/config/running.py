@@ -8,15 +8,29 @@ from stages.core.config.fields import PathOrUrl, Section, SlurmConfig
 
 
 class LauncherConfig(Section):
+    """Where the workers run, and when one counts as hung."""
+
     kind: Literal["local", "slurm"] = "local"
+    """`slurm` submits each generate, score and train worker as a job."""
     retries: NonNegativeInt = 2
+    """How often in a row a crashed or hung worker is started again."""
     heartbeat_seconds: Annotated[float, Field(ge=3)] = 120.0
+    """A worker or rank that sends no heartbeat for this long is hung."""
     stall_seconds: PositiveFloat | None = 3600.0
+    """A worker that loads or works for this long with no progress and no output is hung. `null` waits for
+    ever."""
     stop_seconds: NonNegativeFloat = 300.0
+    """How long the trainer may take to save when the run is stopped."""
     slurm: SlurmConfig = SlurmConfig()
+    """What every job asks for."""
     in_allocation: bool = False
+    """Runs the workers as `srun` steps of the `salloc` or `sbatch` job that the command is in, which must
+    hold them all at once. Of the Slurm settings, only `cpus`, `memory_gb` and `gpu_type` then apply."""
     orphan_seconds: Annotated[float, Field(ge=3)] = 600.0
+    """An idle Slurm job ends after one to two times this long without an orchestrator."""
     folder: PathOrUrl | None = None
+    """Where logs and Slurm's files go. All nodes must mount it, with file locks, since ranks meet there. By
+    default the run directory, or if that is a URL, `$BATON_CACHE`."""
 
     @model_validator(mode="after")
     def _check_folder(self) -> Self:
@@ -26,7 +40,14 @@ class LauncherConfig(Section):
 
 
 class RetentionConfig(Section):
+    """Which checkpoints stay on disk. A policy is enough to export, evaluate or name as a model; training on
+    from it, as a fork does, takes its trainer state too."""
+
     last: PositiveInt | None = 8
+    """How many of the newest policies are kept. `null` keeps all."""
     states: PositiveInt | None = 4
+    """How many of those keep their state. `null` is all, as it always is with LoRA."""
     every: PositiveInt | None = None
+    """Also keeps every n-th policy, with its state."""
     best: NonNegativeInt = 1
+    """Also keeps this many of the best by held-out reward or loss, with their states."""

@@ -23,23 +23,44 @@ from stages.core.config.fields import (
 
 
 class ScorerSection(Section):
+    """What every scorer takes. [Rewards](rewards.md) describes each kind."""
+
+    kind: str
+    """Each kind has further settings of its own."""
     name: ScorerName | None = None
+    """Names its columns and figures. By default, the name of its model or function, or else its kind."""
     weight: float = 1.0
+    """Its factor in the reward. Changing it reruns no scorer."""
     eval_only: bool = False
+    """Runs on held-out samples alone, and is reported beside the reward."""
     when: dict[str, Annotated[list[str | int | float | bool], BeforeValidator(listed)]] = {}
+    """As in `{task: [sums, proofs]}`: it sees only rows whose column holds one of those values."""
 
 
 class RewardModelConfig(ScorerSection):
+    """A Hugging Face sequence classifier, fed text through its own tokenizer."""
+
     UNKEYED = frozenset({"batch_size"})
 
     kind: Literal["reward_model"]
     model: ModelName
+    """A checkpoint that lacks its head is refused."""
     label: str | None = None
+    """Required with several classes. The value is this class's logit minus the logsumexp of the others, so
+    above 0 means more likely than not."""
     chat_template: ChatTemplate = "auto"
+    """As `data.chat_template`, for this model's tokenizer."""
     include_prompt: bool = True
+    """`false` scores the response alone."""
+    merge_system: bool = False
+    """Puts a system turn's text at the start of the next user turn, for a template that refuses or drops
+    system turns."""
     dtype: Dtype = "auto"
+    """As `generate.dtype`."""
     load_in_bits: Bits | None = None
+    """Quantises the model, through the `bitsandbytes` extra. 4 is NF4."""
     batch_size: PositiveInt = 32
+    """Texts at a time."""
 
     @property
     def title(self) -> str:
@@ -47,12 +68,17 @@ class RewardModelConfig(ScorerSection):
 
 
 class PythonScorerConfig(ScorerSection):
+    """A function with the signature of TRL's reward functions."""
+
     UNKEYED = frozenset({"import_root", "retries"})
 
     kind: Literal["python"]
     function: Function
+    """As in `"rewards.py:brevity"`."""
     import_root: PathOrUrl = Field(".", validate_default=True)
+    """A folder that the file can import from, beside its own."""
     retries: NonNegativeInt = 2
+    """The function gets a shard at a time. If it raises, each row is tried alone, and retried this often."""
 
     @property
     def file(self) -> str:
@@ -68,9 +94,14 @@ class PythonScorerConfig(ScorerSection):
 
 
 class ImplicitScorerConfig(ScorerSection):
+    """The policy's own judgement, for [CREAM](methods.md#cream). There can be one, and it takes neither
+    `eval_only` nor `when`."""
+
     kind: Literal["implicit"]
     reference: ModelName
+    """The model that the policy is compared with. It needs the policy's vocabulary."""
     dtype: Dtype = "auto"
+    """As `generate.dtype`."""
 
     @property
     def title(self) -> str:
@@ -78,13 +109,21 @@ class ImplicitScorerConfig(ScorerSection):
 
 
 class PrmScorerConfig(ScorerSection):
+    """A process reward model, which gives each step of a response a probability of being good."""
+
     kind: Literal["prm"]
     model: ModelName
+    """A run that trained a PRM, an export of one, or with `preset` a published one."""
     preset: Literal["versaprm", "math_shepherd", "qwen_math"] | None = None
+    """The layout of a published PRM, which has no `prm.json`."""
     separator: Text | None = None
+    """Where a response is cut into steps. By default, the PRM's own."""
     reduce: Literal["min", "last", "mean", "product", "max"] = "min"
+    """How the steps' probabilities become one value. Changing it reruns no model."""
     dtype: Dtype = "auto"
+    """As `generate.dtype`."""
     load_in_bits: Bits | None = None
+    """Quantises the model, through the `bitsandbytes` extra. 4 is NF4."""
 
     @property
     def title(self) -> str:
@@ -92,13 +131,19 @@ class PrmScorerConfig(ScorerSection):
 
 
 class MathScorerConfig(ScorerSection):
+    """Gives 1 if a response's final answer equals the gold one, and otherwise 0."""
+
     UNKEYED = frozenset({"processes"})
 
     kind: Literal["math"]
     column: Text = "answer"
+    """The data column with the gold answer: a number, LaTeX, or a solution that marks one."""
     require_marker: bool = True
+    """`false` falls back on the response's last number if it marks no answer."""
     timeout: PositiveFloat = 5.0
+    """Seconds for one comparison. Its process is then killed, and the score is null."""
     processes: PositiveInt = 2
+    """Comparisons at a time."""
 
     @property
     def title(self) -> str:
@@ -106,14 +151,21 @@ class MathScorerConfig(ScorerSection):
 
 
 class JudgeConfig(ScorerSection, Endpoint):
+    """A model behind an OpenAI-compatible endpoint grades each response."""
+
     UNKEYED = Endpoint.UNKEYED
 
     kind: Literal["judge"]
     rubric: Text
+    """Goes into the system turn as it is."""
     columns: Annotated[list[Text], BeforeValidator(listed)] = []
+    """Data columns that the judge is also shown, such as a reference answer."""
     min_score: float = 0.0
+    """The bottom of the scale. A grade outside the scale is null."""
     max_score: float = 10.0
+    """The top of the scale."""
     max_tokens: PositiveInt = 512
+    """Of the judge's reply."""
 
     @property
     def title(self) -> str:
@@ -141,15 +193,25 @@ MODEL_SCORERS = ("reward_model", "prm", "implicit")
 
 
 class ScoreConfig(ModelStageSection):
+    """A response's reward is the weighted sum of its scorers' values."""
+
     UNKEYED = ModelStageSection.UNKEYED | {"max_failed_share", "workers"}
 
     scorers: Annotated[list[Annotated[ScorerConfig, Field(discriminator="kind")]], Field(min_length=1)]
+    """Each needs a name of its own."""
     unfinished: ResponseRule = "keep"
+    """For a response that is cut off at `generate.max_new_tokens`. A number is a fixed reward."""
     max_unfinished_share: Share = 1.0
+    """If a larger share of an iteration's responses is unfinished, the run stops before training."""
     min_tokens: NonNegativeInt = 0
+    """A response with fewer tokens, not counting its stop token, is too short."""
     too_short: ResponseRule = "drop"
+    """For a response below `min_tokens`. A number is a fixed reward."""
     max_failed_share: Share = 0.5
+    """A scorer that fails on more than this share fails the stage, and commits nothing. Responses that
+    `unfinished` or `too_short` drops or fixes do not count."""
     workers: PositiveInt = 1
+    """They split a step by shard, each with its own copy of the scorers. The implicit scorer uses one."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

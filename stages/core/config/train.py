@@ -21,13 +21,21 @@ Reference = Literal["initial", "previous"]
 
 
 class LoraConfig(Section):
+    """`lora: {}` takes the defaults."""
+
     rank: Annotated[int, Field(ge=1, le=512)] = 16
+    """Of each update matrix."""
     alpha: PositiveFloat = 32.0
+    """The update is scaled by `alpha / rank`."""
     target_modules: Annotated[list[str], BeforeValidator(listed), Field(min_length=1)] = ["all-linear"]
+    """Names such as `q_proj`, of linear layers in the model's body. One that matches nothing is an error."""
     load_in_bits: Bits | None = None
+    """Quantises the frozen base, through the `bitsandbytes` extra. 4 is NF4. Not with ZeRO-3."""
 
 
 class TrainConfig(ModelStageSection):
+    """What every algorithm takes. [Methods](methods.md) has the maths."""
+
     UNKEYED = ModelStageSection.UNKEYED | {
         "nodes",
         "offload",
@@ -46,33 +54,66 @@ class TrainConfig(ModelStageSection):
     MATERIAL: ClassVar[Material]
 
     algorithm: str
+    """Another algorithm's settings are ignored, with a warning, so that this key alone changes the method."""
     lora: LoraConfig | None = None
+    """An adapter to train in place of the full weights."""
     batch_size: PositiveInt = 8
+    """Prompts per optimizer step, over all ranks."""
     epochs: PositiveInt = 1
+    """Passes over an iteration's examples."""
     max_length: PositiveInt | None = None
+    """A sample with more tokens, prompt included, is dropped. Nothing is clipped."""
     learning_rate: NonNegativeFloat = 1e-6
+    """For AdamW."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`linear` and `cosine` decay to 0."""
     schedule_iterations: PositiveInt = 1
+    """The iterations that a decay spans. Running past them is refused, unless `state` is `reset`."""
     warmup_steps: NonNegativeInt = 0
+    """Optimizer steps of linear warm-up, multiplied into the schedule."""
     weight_decay: NonNegativeFloat = 0.0
+    """Not applied to biases and norms."""
     adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """The decay of Adam's first moment."""
     adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """The decay of Adam's second moment."""
     adam_epsilon: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
     max_grad_norm: NonNegativeFloat = 1.0
+    """0 switches clipping off."""
     state: Literal["carry", "reset"] = "carry"
+    """`reset` starts Adam, the whole schedule, and PPO's critic and KL controller afresh in each iteration.
+    The fp32 master weights always carry on."""
     empty_iteration: Literal["stop", "skip"] = "stop"
+    """For an iteration with nothing to learn from. `skip` carries the policy on unchanged, with a warning and
+    `steps: 0`."""
     dtype: Dtype = "auto"
+    """As `generate.dtype`. In `bfloat16`, the optimizer holds fp32 master weights, and policies are saved in
+    bf16."""
     processes: PositiveInt = 1
+    """Ranks, over all nodes. Baton launches them."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] | None = None
+    """Trains with DeepSpeed. If `processes`, `offload` or `deepspeed` needs it, the default is 2, or with
+    `offload: all` 3."""
     nodes: PositiveInt = 1
+    """Above 1 needs Slurm, and must divide `processes`."""
     offload: Literal["none", "optimizer", "all"] = "none"
+    """`optimizer` keeps ZeRO's optimizer state in host memory; `all` the weights too, which needs ZeRO-3."""
     deepspeed: Annotated[dict[str, Any] | None, BeforeValidator(read_deepspeed)] = None
+    """DeepSpeed settings, or the path of a JSON file that holds them, laid over Baton's."""
     gradient_checkpointing: bool = False
+    """Computes activations again in the backward pass, to save memory."""
     packing: bool = True
+    """`false` runs padded rows, with no shared prompts."""
     flex_attention: bool = True
+    """On CUDA, `false` packs with a dense mask."""
     micro_batch_tokens: PositiveInt | None = None
+    """The token budget of one pass, halved when memory runs out. A single response or pair may exceed it. By
+    default 512 on a CPU, and 4096 on a GPU."""
     logit_chunk_tokens: PositiveInt = 512
+    """Tokens whose logits exist at one time."""
     save_seconds: NonNegativeFloat = 600.0
+    """How often the trainer saves inside an iteration, to resume from. 0 is after every step."""
 
     @property
     def deepspeed_stage(self) -> int | None:
@@ -108,7 +149,11 @@ class TrainConfig(ModelStageSection):
 
 
 class ReferencedConfig(TrainConfig):
+    """An algorithm that compares the policy with a reference."""
+
     reference: Reference = "initial"
+    """`initial` is policy 0, and `previous` the policy that the iteration starts from. For DPO with an
+    implicit scorer, the default is `previous`."""
 
     @property
     def loss_reference(self) -> Reference | None:
@@ -116,16 +161,26 @@ class ReferencedConfig(TrainConfig):
 
 
 class DpoConfig(ReferencedConfig):
+    """[Direct preference optimisation](methods.md#dpo), and with an implicit scorer CREAM."""
+
     MATERIAL = "pairs"
 
     algorithm: Literal["dpo"] = "dpo"
     loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
+    """`simpo` runs no reference."""
     beta: PositiveFloat = 0.1
+    """β. SimPO wants about 2."""
     simpo_margin: NonNegativeFloat = 0.0
+    """SimPO's γ."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """ε: the loss is `(1 - ε)·loss(h) + ε·loss(-h)`."""
     nll_weight: NonNegativeFloat = 0.0
+    """Adds this times the chosen response's negative log-prob per token to each pair's loss."""
     consistency_method: Literal["original", "consistency_avg", "consistency_dyn"] = "original"
+    """CREAM's label `C`. `original` is 1, which is plain self-rewarding. `consistency_avg` is the round's
+    mean, as in the paper. `consistency_dyn` is each pair's own, or the mean if it has none."""
     logprob_temperature: PositiveFloat | None = None
+    """By default the sampling temperature, or in CREAM and offline runs 1."""
 
     @property
     def loss_reference(self) -> Reference | None:
@@ -139,11 +194,16 @@ class DpoConfig(ReferencedConfig):
 
 
 class PolicyGradientConfig(ReferencedConfig):
+    """The [clipped policy-gradient methods](methods.md#ppo-rloo-and-grpo)."""
+
     MATERIAL: ClassVar[Material] = "advantages"
 
     kl_coef: NonNegativeFloat = 0.05
+    """c, the weight of the KL from the reference. At 0 no reference is run."""
     clip_range: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """ε, how far the ratio may move from 1."""
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    """The cap on the importance weights `π_old / sampler`. `null` switches them off."""
 
     @property
     def loss_reference(self) -> Reference | None:
@@ -151,62 +211,100 @@ class PolicyGradientConfig(ReferencedConfig):
 
 
 class PpoConfig(PolicyGradientConfig):
+    """[PPO](methods.md#ppo), with a critic and per-token rewards."""
+
     MATERIAL = "samples"
 
     algorithm: Literal["ppo"]
     kl_coef: NonNegativeFloat = 0.2
     kl_control: Literal["adaptive", "fixed"] = "adaptive"
+    """`adaptive` steers `kl_coef` towards `kl_target` after each rollout."""
     kl_target: PositiveFloat = 6.0
+    """The KL per response, in nats, that `adaptive` aims at."""
     kl_horizon: PositiveInt = 10_000
+    """The number of responses over which `adaptive` changes `kl_coef` by at most a fifth."""
     kl_penalty: Literal["kl", "abs", "mse"] = "kl"
+    """`kl` is the log-ratio itself, `abs` its size, and `mse` half its square."""
     gamma: Share = 1.0
+    """The discount per token."""
     gae_lambda: Share = 0.95
+    """GAE's λ."""
     whiten_advantages: bool = True
+    """Over all tokens of the rollout."""
     value_coef: PositiveFloat = 0.1
+    """The weight of the value loss."""
     value_clip_range: PositiveFloat = 0.2
+    """How far a value may move from the rollout's before it is clipped."""
     critic: ModelName | None = None
+    """A reward model to start a separate critic from: a one-output decoder with the policy's vocabulary. By
+    default the critic is a linear head on the policy, started at zero."""
     step_rewards: bool = False
+    """A `prm` scorer's step scores land on their own tokens, in place of one value at the end."""
 
 
 class RlooConfig(PolicyGradientConfig):
+    """[RLOO](methods.md#rloo): a response's baseline is the mean of its group's other rewards."""
+
     algorithm: Literal["rloo"]
 
 
 class GrpoConfig(PolicyGradientConfig):
+    """[GRPO](methods.md#grpo): rewards are standardised within each group."""
+
     algorithm: Literal["grpo"]
     kl_coef: NonNegativeFloat = 0.04
     kl_bias_correction: bool = True
+    """Multiplies the KL term by ρ, as TRL does, so that its gradient is that of KL(π ‖ ref). The paper does
+    not."""
     clip_range_high: PositiveFloat | None = None
+    """The upper ε. By default, `clip_range`."""
     average_over: Literal["tokens", "sequences"] = "tokens"
+    """`tokens` is as in DAPO and TRL. `sequences` averages each response first, as in the paper."""
 
 
 class BestOfKConfig(ReferencedConfig):
+    """[Best-of-K](methods.md#best-of-k): imitates each prompt's best sample."""
+
     MATERIAL = "winners"
 
     algorithm: Literal["best_of_k"]
 
 
 class SftConfig(TrainConfig):
+    """[Supervised fine-tuning](methods.md#sft)."""
+
     MATERIAL = "samples"
 
     algorithm: Literal["sft"]
 
 
 class RewardModelTrainConfig(TrainConfig):
+    """Trains a [reward model](methods.md#reward-model) on pairs."""
+
     MATERIAL = "pairs"
 
     algorithm: Literal["reward_model"]
 
 
 class PrmConfig(TrainConfig):
+    """Trains a [process reward model](rewards.md#training-a-prm) on labelled steps."""
+
     MATERIAL = "steps"
 
     algorithm: Literal["prm"]
     after_error: Literal["cut", "keep"] = "cut"
+    """With `cut`, steps after a solution's first bad one have no label. `keep` uses them, as Math-Shepherd
+    does."""
     step_marker: Text | None = None
+    """Follows each step, and is where its label is read. By default a space and four line breaks, or for an
+    encoder its separator token."""
     step_separator: Text | None = None
+    """Recorded as where the scorer cuts responses. By default `build.step_labels.separator`, or a blank
+    line."""
     good_token: Text | None = None
+    """For a decoder, the one token that stands for a good step. By default, `+`."""
     bad_token: Text | None = None
+    """For a decoder, the one token that stands for a bad step. By default, `-`."""
 
 
 AlgorithmConfig = (

@@ -1,0 +1,1 @@
+"""Programs for working on Baton. They are not installed with it."""
