@@ -117,7 +117,7 @@ def test_on_one_gpu_a_stage_works_only_once_the_others_have_left_it(
     on_gpu, turns, send, rest = {"score"}, [], in_process.Worker.send, in_process.Worker.rest
 
     def sending(worker, request):
-        if request != "rest" and request.step.kind in ("generate", "scorer", "reference", "train"):
+        if not isinstance(request, str) and request.step.kind in ("generate", "scorer", "reference", "train"):
             on_gpu.add(worker.stage)
             turns.append(set(on_gpu))
         send(worker, request)

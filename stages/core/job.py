@@ -97,6 +97,9 @@ class Stage:
     def warm_up(self) -> None:
         """Load what can be loaded before the first task, so that bad settings fail early."""
 
+    def rehearse(self) -> None:
+        """Raise what the prepared data would make a later task raise. It is called before any sampling."""
+
     def perform(self, job: Job) -> None:
         raise NotImplementedError
 

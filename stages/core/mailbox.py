@@ -20,7 +20,8 @@ LOADING = "loading"  # the point that a worker with no task starts from
 # `explained` would only happen again; the others are worth another try.
 FailureKind = Literal["explained", "crash", "damage", "memory", "preempted"]
 REST: Final = "rest"  # in place of a task: give GPU memory back
-Request = Task | Literal["rest"]
+REHEARSE: Final = "rehearse"  # in place of a task: try the prepared data, and commit nothing
+Request = Task | Literal["rest", "rehearse"]
 
 _REQUESTS: TypeAdapter[Request] = TypeAdapter(Request)
 

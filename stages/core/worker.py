@@ -25,7 +25,7 @@ from stages.core.errors import (
 from stages.core.job import Stage, execute, log
 from stages.core.location import Location
 from stages.core.lock import locked
-from stages.core.mailbox import LOADING, Failure, FailureKind, Mailbox, Request
+from stages.core.mailbox import LOADING, REHEARSE, Failure, FailureKind, Mailbox, Request
 from stages.core.placement import MODEL_STAGES, place_workers, visible_gpus, worker_environment
 from stages.core.plan import Plan, Task
 from stages.core.processes import (
@@ -146,6 +146,8 @@ def _serve(name: str, run_dir: str, mailbox: Mailbox) -> int:
             break
         if isinstance(request, Task):
             execute(stage, request)
+        elif request == REHEARSE:
+            stage.rehearse()
         else:
             stage.rest()
             log.info("gave its GPU memory back")

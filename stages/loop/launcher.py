@@ -50,10 +50,10 @@ class Launcher:
 
     def _place(self, stage: str, index: int) -> Place:
         if self._places is None:
-            self._places = self._plan_places()
+            self._places = self.plan_places()
         return self._places[stage][index] if stage in MODEL_STAGES else Place(gpus=())
 
-    def _plan_places(self) -> dict[str, list[Place]]:
+    def plan_places(self) -> dict[str, list[Place]]:
         config = self.run.config
         if config.launcher.kind == "local":
             if config.train and config.train.nodes > 1:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from stages.core.activity import Activity, read_activity, record_failure
 from stages.core.errors import BatonError
-from stages.core.mailbox import Failure
+from stages.core.mailbox import REHEARSE, Failure
 from stages.core.manifest import Manifest
 from stages.core.placement import uses_gpu
 from stages.core.plan import Plan, Task
@@ -45,6 +45,7 @@ class Scheduler:
         self.crews: dict[str, Crew] = {}
         self._made: set[str] = set()  # prefixes
         self._warming_up = True
+        self._has_rehearsed = False
 
     @property
     def workers(self) -> list[Worker]:
@@ -93,11 +94,22 @@ class Scheduler:
 
         # vLLM sizes its cache by what is free as it starts, so nothing else may be loading then.
         self._warming_up = self._warming_up and not self._are_warm()
-        if self._warming_up:
+        if self._warming_up or self._awaits_rehearsal(todo):
             todo = [step for step in todo if step.kind == "prepare"]
         self._hand_out([step for step in todo if work.is_ready(self.plan, step.name)])
         if todo and not self._is_busy():
             raise lost_input(todo[0])
+
+    def _awaits_rehearsal(self, todo: list[Step]) -> bool:
+        """Scorers that have scored nothing yet try the prepared prompts before anything is sampled."""
+        kinds = {step.kind for step in todo}
+        is_new = any(step.kind == "scorer" and 0 in (step.iteration, step.policy) for step in todo)
+        if is_new and "generate" in kinds and not self._has_rehearsed:
+            if "prepare" not in kinds and not self.crews["score"].is_busy:
+                self.crews["score"].workers[0].send(REHEARSE)
+                self._has_rehearsed = True
+            return True
+        return any(worker.request == REHEARSE for worker in self.workers)
 
     def _hand_out(self, ready: list[Step]) -> None:
         # A synchronous run takes turns, since its stages share the machine.

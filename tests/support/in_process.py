@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import orchestrate
 from stages.core import worker
 from stages.core.job import execute
-from stages.core.mailbox import REST
+from stages.core.mailbox import REHEARSE, REST
 from stages.core.plan import Plan
 from stages.core.run import Run
 from stages.loop import launcher, scheduler
@@ -24,7 +24,7 @@ class Worker:
 
     @property
     def task(self):
-        return None if self.request == REST else self.request
+        return None if self.request in (REST, REHEARSE) else self.request
 
     def is_ready(self):
         return True
@@ -36,6 +36,10 @@ class Worker:
         if self._loaded:
             self._loaded.rest()
 
+    def rehearse(self):
+        self._loaded = self._loaded or worker.create_stage(self.stage, self.run)
+        self._loaded.rehearse()
+
     def perform(self, task):
         self._loaded = self._loaded or worker.create_stage(self.stage, self.run)
         execute(self._loaded, task)
@@ -45,6 +49,8 @@ class Worker:
             if self.task:
                 self.perform(self.task)
                 self.made += [] if self.task.share else [self.task.step.name]
+            elif self.request == REHEARSE:
+                self.rehearse()
             elif self.request:
                 self.rest()
         except Exception as error:

@@ -62,6 +62,9 @@ class Worker(in_process.Worker):
         super().__init__(made, *where)
         self.content, self.draw, self.limit = content, draw, limit
 
+    def rehearse(self):
+        pass
+
     def perform(self, task):
         if len(self.made) == self.limit:
             raise Interrupted
