@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -119,14 +119,10 @@ class Location:
         return True
 
     def download(self, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = _sibling(target)
-        try:
+        with beside(target) as partial:
             self.fs.get_file(self.path, str(partial))
             partial.replace(target)
-            note_work()
-        finally:
-            partial.unlink(missing_ok=True)
+        note_work()
 
     def remove(self) -> None:
         if self.is_local and Path(self.path).is_symlink():
@@ -138,18 +134,20 @@ class Location:
                 self.fs.rm_file(path)
 
     def _publish(self, data: bytes, put_in_place: Callable[[Path, Path], None]) -> None:
-        target = Path(self.path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = _sibling(target)
-        try:
+        with beside(target := Path(self.path)) as partial:
             partial.write_bytes(data)
             put_in_place(partial, target)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
-def _sibling(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+@contextlib.contextmanager
+def beside(target: Path) -> Iterator[Path]:
+    """A name to write under until the file is whole. The caller renames it, or else it is removed."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        yield partial
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _link_durably(partial: Path, target: Path) -> None:
