@@ -52,9 +52,6 @@ class RewardModelConfig(ScorerSection):
     """As `data.chat_template`, for this model's tokenizer."""
     include_prompt: bool = True
     """`false` scores the response alone."""
-    merge_system: bool = False
-    """Puts a system turn's text at the start of the next user turn, for a template that refuses or drops
-    system turns."""
     dtype: Dtype = "auto"
     """As `generate.dtype`."""
     load_in_bits: Bits | None = None
