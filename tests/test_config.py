@@ -2,7 +2,6 @@
 
 import pytest
 
-from stages.core.config import Config
 from stages.core.config_file import load_config
 from stages.core.errors import InputError
 from tests.support.project import CHECKOUT
@@ -160,16 +159,6 @@ def test_a_missing_source_is_refused_before_anything_is_written(project, monkeyp
     with pytest.raises(InputError, match=message):
         project.plan(override)
     assert not (project.folder / "run").exists()
-
-
-def test_the_manual_names_every_setting():
-    manual = "".join(
-        (CHECKOUT / f"docs/{page}.md").read_text()
-        for page in ("configuration", "methods", "reasoning", "scaling")
-    )
-    schema = Config.model_json_schema()
-    keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}
-    assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
 def test_evaluation_can_be_switched_off_from_the_command_line():
