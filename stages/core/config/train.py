@@ -153,7 +153,7 @@ class ReferencedConfig(TrainConfig):
 
     reference: Reference = "initial"
     """`initial` is policy 0, and `previous` the policy that the iteration starts from. For DPO with an
-    implicit scorer, the default is `previous`."""
+    implicit scorer, the default is `previous`. Best-of-K only logs its KL from it."""
 
     @property
     def loss_reference(self) -> Reference | None:

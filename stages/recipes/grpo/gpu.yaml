@@ -3,7 +3,6 @@
 # Lines marked * are Baton's own choices. Put your data and models where the paths point.
 run_dir: runs/grpo-gpu
 model: ./sft-model
-# Every iteration keeps a checkpoint, so check the disk before a run of this length.
 iterations: 100  # *
 data: {train: problems.jsonl, prompts_per_iteration: 16}  # 1,024 responses a step
 generate: {samples_per_prompt: 64, max_new_tokens: 1024}

@@ -3,7 +3,6 @@
 # Lines marked * are Baton's own choices. Put your data and models where the paths point.
 run_dir: runs/online_dpo-gpu
 model: ./sft-model
-# Every iteration keeps a checkpoint, so check the disk before a run of this length.
 iterations: 1953  # a million responses
 data: {train: tldr_prompts.jsonl, chat_template: none, max_prompt_tokens: 512, prompts_per_iteration: 256}  # *
 generate: {samples_per_prompt: 2, max_new_tokens: 53, temperature: 0.7}
