@@ -141,11 +141,13 @@ def stage(
 @app.command()
 def status(run_dir: RunDir, as_json: AsJson = False) -> None:
     """Show each stage's state, and the held-out figures so far."""
+    from pydantic_core import to_json
+
     from stages.report.status import print_status, run_status
 
     figures = run_status(_open(run_dir))
     if as_json:
-        print(json.dumps(figures, indent=1))
+        print(to_json(figures, indent=1, ensure_ascii=True).decode())  # json indents slowly
     else:
         print_status(figures, Console(highlight=False))
 

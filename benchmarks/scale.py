@@ -150,7 +150,8 @@ def commit_steps() -> None:
     tables = {"prepare": ["prompts", "dropped"], "build": ["pairs", "dropped"], "train": ["metrics"]}
     for name, step in plan.steps.items():
         figures = _EVALUATION if step.kind == "evaluate" else [f"figure_{number}" for number in range(8)]
-        task = plan.tasks[name] = plan.task_of(step)
+        plan.keys[name] = plan.key_of(step)
+        task = plan.task(name)
         draft = Draft(store, key_folder(step.shelf, task.key))
         names = [f"{table}-00000.parquet" for table in tables.get(step.kind, [step.kind])]
         names += _CHECKPOINT if step.kind == "train" else ()

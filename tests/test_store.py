@@ -34,7 +34,7 @@ def test_the_loser_of_a_commit_leaves_nothing_and_a_new_attempt_replaces_nothing
     plan = project.run(until="generate/0")
     first, stage = plan.done["generate/0"], create_stage("generate", plan.run)
     folder = (project.folder / "run" / first.prefix).parent
-    execute(stage, plan.tasks["generate/0"])
+    execute(stage, plan.task("generate/0"))
     assert len(list(folder.iterdir())) == 2
     execute(stage, plan.next_attempt("generate/0"))
     second = project.plan().done["generate/0"]

@@ -1,7 +1,6 @@
 """Finding the files that are not what their manifest says, without reading every checkpoint each time."""
 
 import contextlib
-import io
 import json
 import os
 from collections.abc import Mapping
@@ -63,8 +62,7 @@ def _stamp(file: Location) -> list[int]:
 
 
 def _digest(file: Location) -> str:
-    # Past fsspec, whose own work outweighs that on a small local file.
-    with io.FileIO(file.path) if file.is_local else file.fs.open(file.path, "rb") as stream:
+    with file.open() as stream:
         return digest_stream(stream)
 
 

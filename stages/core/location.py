@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import uuid
 from collections.abc import Callable, Iterator
@@ -27,7 +28,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("BATON_CACHE") or default)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Location:
     fs: Any
     path: str
@@ -61,7 +62,7 @@ class Location:
         return 0.02 if self.is_local else 0.5
 
     def exists(self) -> bool:
-        return bool(self.fs.exists(self.path))
+        return os.path.exists(self.path) if self.is_local else bool(self.fs.exists(self.path))  # noqa: PTH110
 
     @property
     def name(self) -> str:
@@ -82,11 +83,21 @@ class Location:
     def read(self) -> bytes:
         for _ in range(_STALE_READS):
             try:
-                return bytes(self.fs.cat_file(self.path))
+                return self._read_once()
             except OSError as error:
                 if error.errno != errno.ESTALE:  # on NFS: another node has just replaced it
                     raise
-        return bytes(self.fs.cat_file(self.path))
+        return self._read_once()
+
+    def open(self) -> Any:
+        """For reading. A plan reads thousands of small files, where fsspec's own work would be the most."""
+        return io.FileIO(self.path) if self.is_local else self.fs.open(self.path, "rb")
+
+    def _read_once(self) -> bytes:
+        if not self.is_local:
+            return bytes(self.fs.cat_file(self.path))
+        with self.open() as file:
+            return bytes(file.readall())
 
     def read_if_present(self) -> bytes | None:
         try:

@@ -1,10 +1,12 @@
 """The plan: which steps are done and which can run, given the config and the manifests alone."""
 
 from collections.abc import Collection
+from itertools import takewhile
 
 from pydantic import BaseModel
 
 from stages.core.collector import collector_paused
+from stages.core.early_stop import find_stop
 from stages.core.hashing import digest_json
 from stages.core.integrity import Depth, faulty_files
 from stages.core.manifest import Manifest
@@ -33,10 +35,11 @@ class Plan:
     @collector_paused()
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.steps = {step.name: step for step in list_steps(run)}
-        self.iterations = run.config.iterations
-        self.stopped: str | None = None
-        self.tasks: dict[str, Task] = {}
+        self._all_steps = {step.name: step for step in list_steps(run)}
+        self.steps = self._all_steps
+        self.iterations = run.config.iterations  # fewer, if a rule has stopped the run
+        self.stopped: str | None = None  # why it has
+        self.keys: dict[str, str] = {}  # of the steps whose inputs are done
         self.done: dict[str, Manifest] = {}
         # Both by an artifact's prefix, which no other attempt shares.
         self._pruned: dict[str, set[str]] = {}
@@ -45,22 +48,42 @@ class Plan:
 
     def refresh(self) -> None:
         """Look for what has been committed since the last look."""
-        store = self.run.store
+        store, done = self.run.store, self.done
         for name, step in self.steps.items():
-            if name in self.done or any(need.step not in self.done for need in step.needs.values()):
+            if name in done or any(need.step not in done for need in step.needs.values()):
                 continue
-            if name not in self.tasks:
-                self.tasks[name] = self.task_of(step)
-            if manifest := store.find(step.shelf, self.tasks[name].key):
-                self.done[name] = manifest
+            if name not in self.keys:
+                self.keys[name] = self.key_of(step)
+            if manifest := store.find(step.shelf, self.keys[name]):
+                done[name] = manifest
                 if step.kind == "train" and manifest.prefix not in self._pruned:
                     self._pruned[manifest.prefix] = store.pruned_parts(manifest)
+        if self.run.config.early_stop.is_on and not self.stopped:
+            self._stop_if_due()
 
+    @collector_paused()
     def reload(self) -> None:
         """Start over, because a new attempt may have replaced something that was done."""
-        self.tasks, self.done = {}, {}
+        self.steps, self.iterations, self.stopped = self._all_steps, self.run.config.iterations, None
+        self.keys, self.done = {}, {}
         self.refresh()
 
+    def _stop_if_due(self) -> None:
+        """What lies beyond the stop leaves the plan, as it would with fewer `iterations`."""
+        names = (name for name, step in self.steps.items() if step.kind == "evaluate")
+        figures = (self.done[name].summary for name in takewhile(self.done.__contains__, names))
+        first = 1 + (self.run.fork.iteration if self.run.fork else 0)
+        if stop := find_stop(self.run.config, figures, first):
+            self.iterations, self.stopped = stop
+            self.steps = {
+                name: step
+                for name, step in self.steps.items()
+                if (step.iteration or 0) < self.iterations and (step.policy or 0) <= self.iterations
+            }
+            self.keys = {name: key for name, key in self.keys.items() if name in self.steps}
+            self.done = {name: made for name, made in self.done.items() if name in self.steps}
+
+    @collector_paused()
     def audit(self, depth: Depth = "changed", only: str | None = None, *, remember: bool = True) -> None:
         """Compare the files of what is done with their manifests."""
         for name in self.done if only is None else self.done.keys() & {only}:
@@ -72,12 +95,10 @@ class Plan:
                     for part in CHECKPOINT - self.pruned(name)
                     if not any((folder / file).exists() for file in manifest.files_under(part))
                 )
-            self._damaged[manifest.prefix] = faulty_files(
-                folder,
-                {file: manifest.files[file] for file in self.kept_files(name)},
-                depth,
-                remember=remember,
-            )
+            kept = manifest.files
+            if self._pruned.get(manifest.prefix):
+                kept = {file: kept[file] for file in self.kept_files(name)}
+            self._damaged[manifest.prefix] = faulty_files(folder, kept, depth, remember=remember)
 
     def audit_found(self, made: Collection[str]) -> None:
         """Audit what has turned out to be done since the last audit, except at the prefixes just `made`."""
@@ -99,7 +120,7 @@ class Plan:
         return [file for file in faulty if not file.startswith(tuple(self.pruned(name)))]
 
     def next_attempt(self, name: str, *, forced: bool = False) -> Task:
-        task = self.tasks[name]
+        task = self.task(name)
         is_lacking = name in self.done and bool(self.pruned(name) or self.damaged(name))
         restores = self.done[name] if is_lacking and not forced else None
         changes = {
@@ -117,11 +138,15 @@ class Plan:
                 after.add(step.name)
         return any(self.steps[later].kind == "train" for later in after - {name})
 
-    def task_of(self, step: Step) -> Task:
+    def task(self, name: str) -> Task:
+        step = self.steps[name]
         inputs = {role: self.done[need.step] for role, need in step.needs.items()}
-        digests = {role: _identity(need, inputs[role]) for role, need in step.needs.items()}
+        return Task(step=step, key=self.keys[name], inputs=inputs)
+
+    def key_of(self, step: Step) -> str:
+        digests = {role: _identity(need, self.done[need.step]) for role, need in step.needs.items()}
         key = digest_json({"shelf": step.shelf, "settings": step.keyed, "inputs": digests})
-        return Task(step=step, key=step.inherited or key[:20], inputs=inputs)
+        return step.inherited or key[:20]
 
 
 def _identity(need: Need, manifest: Manifest) -> str:

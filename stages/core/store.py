@@ -21,7 +21,6 @@ from stages.core.working import note_work
 # The parts of a train artifact that retention can remove.
 POLICY, STATE = "policy/", "state/"
 CHECKPOINT = frozenset({POLICY, STATE})
-_SMALL_BYTES = 1 << 15
 
 
 def key_folder(shelf: str, key: str) -> str:
@@ -37,7 +36,7 @@ class Store:
         found: list[Manifest | None] = []
         for attempt in itertools.count():
             file = self.manifest_file(shelf, key, attempt)
-            if (data := _read_record(file)) is None:
+            if (data := file.read_if_present()) is None:
                 break
             found.append(parse_record(Manifest, data, str(file)))
         return found
@@ -61,7 +60,7 @@ class Store:
         return self.root / f"{manifest.prefix}.pruned-{part.rstrip('/')}"
 
     def pruned_parts(self, manifest: Manifest) -> set[str]:
-        return {part for part in CHECKPOINT if _read_record(self.pruned_mark(manifest, part)) is not None}
+        return {part for part in CHECKPOINT if self.pruned_mark(manifest, part).exists()}
 
     def lost_mark(self, manifest: Manifest) -> Location:
         """On a damaged artifact that came out differently when it was made again."""
@@ -92,21 +91,6 @@ class Store:
     def remove_files(self, prefix: str) -> None:
         (self.root / prefix).remove()
         stamps_file(self.root / prefix).remove()
-
-
-def _read_record(file: Location) -> bytes | None:
-    """A plan reads thousands of these, and on a local disk fsspec would take most of its time."""
-    if file.is_local:
-        try:
-            descriptor = os.open(file.path, os.O_RDONLY)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        try:
-            if len(data := os.read(descriptor, _SMALL_BYTES)) < _SMALL_BYTES:
-                return data
-        finally:
-            os.close(descriptor)
-    return file.read_if_present()
 
 
 def damaged(file: Location) -> DamageError:

@@ -21,7 +21,7 @@ class Goal:
 
     @classmethod
     def whole_run(cls, plan: Plan) -> "Goal":
-        return cls(set(plan.steps), parts={f"train/{plan.run.config.iterations - 1}": [POLICY]})
+        return cls(set(plan.steps), parts={f"train/{plan.iterations - 1}": [POLICY]})
 
 
 @dataclass
@@ -30,9 +30,11 @@ class Work:
     reads: dict[str, set[str]]  # the steps that those read, and which parts of their checkpoints
 
     def is_ready(self, plan: Plan, name: str) -> bool:
-        return name in plan.tasks and not any(
-            need.step in self.todo for need in plan.steps[name].needs.values()
-        )
+        step = plan.steps[name]
+        awaited = [need.step for need in step.needs.values()]
+        if step.kind == "train" and plan.run.config.early_stop.is_on:  # which may end the run before it
+            awaited.append(f"evaluate/{step.iteration}")
+        return name in plan.keys and not any(other in self.todo for other in awaited)
 
 
 def find_work(plan: Plan, goal: Goal, *, foresee: bool = False) -> Work:
@@ -46,7 +48,7 @@ def find_work(plan: Plan, goal: Goal, *, foresee: bool = False) -> Work:
                 raise _cannot_remake(plan, step, why)
         elif why:
             todo[name] = why
-            for need in step.needs.values() if foresee or name in plan.tasks else ():
+            for need in step.needs.values() if foresee or name in plan.keys else ():
                 reads[need.step] |= parts_read(plan, step, need)
     return Work(dict(reversed(todo.items())), dict(reads))
 

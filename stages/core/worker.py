@@ -201,7 +201,7 @@ def _make(name: str, plan: Plan, selection: Selection, force: bool, config_argum
         log.info("%s: already done; --force makes it again", name)
     while todo := find_work(plan, goal).todo:
         step = plan.steps[next(iter(todo))]
-        if step.name not in plan.tasks:
+        if step.name not in plan.keys:
             raise lost_input(step)
         if todo[step.name] in ("damaged", "pruned"):
             log.info("%s is %s, and is made again first", step.title, todo[step.name])

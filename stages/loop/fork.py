@@ -97,7 +97,7 @@ def _name(run_dir: str) -> str:
 
 def _past(parent: Plan, iteration: int) -> list[Step]:
     """The steps of the iterations before the fork, and the prompts that they sampled from."""
-    root, iterations = parent.run.store.root, parent.run.config.iterations
+    root, iterations = parent.run.store.root, parent.iterations
     if iteration > iterations:
         raise InputError(
             f"--iteration: {root} has {iterations} iterations, so a fork starts at {iterations} or before."
@@ -121,7 +121,7 @@ def _replayed(parent: Plan, iteration: int) -> list[Step]:
     root = parent.run.store.root
     if parent.run.config.generate is None:
         raise InputError(f"--replay: {root} samples nothing, so a plain fork trains on the same responses.")
-    later = (f"generate/{index}" for index in range(iteration, parent.run.config.iterations))
+    later = (f"generate/{index}" for index in range(iteration, parent.iterations))
     names = list(itertools.takewhile(parent.done.__contains__, later))
     if not names:
         raise InputError(f"--replay: {root} has no samples for iteration {iteration}.")
@@ -199,8 +199,8 @@ def _copy_what_holds(parent: Store, child: Run) -> Plan:
     """A key is the same in both runs exactly if the parent's artifact is right for the fork too."""
     plan = Plan(child)
     for name, step in plan.steps.items():
-        if name in plan.tasks and name not in plan.done and parent.find(step.shelf, plan.tasks[name].key):
-            _copy(parent, child.store, step.shelf, plan.tasks[name].key)
+        if name in plan.keys and name not in plan.done and parent.find(step.shelf, plan.keys[name]):
+            _copy(parent, child.store, step.shelf, plan.keys[name])
             plan.refresh()
     return plan
 

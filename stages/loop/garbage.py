@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from stages.core.config.early_stop import EarlyStopConfig
 from stages.core.errors import InputError
 from stages.core.location import Location
 from stages.core.mailbox import MAIL_FOLDER
@@ -42,9 +43,9 @@ def remove_leftovers(plan: Plan, adopted: Sequence[Worker]) -> None:
             if mailbox.name not in (worker.name for worker in adopted):
                 mailbox.remove()
     running = {worker.task.key for worker in adopted if worker.task}
-    for task in plan.tasks.values():
-        if task.key not in running and not task.step.inherited:
-            remove_drafts(store, task.step.shelf, task.key)
+    for name, key in plan.keys.items():
+        if key not in running and not plan.steps[name].inherited:
+            remove_drafts(store, plan.steps[name].shelf, key)
 
 
 def _mailboxes(store: Store) -> list[Location]:
@@ -96,7 +97,7 @@ def _find_garbage(plan: Plan) -> Iterator[Garbage]:
         for index in kind.children()
     ]
     plans = [plan, _extended(plan, shelves)]
-    current = {(task.step.shelf, task.key) for one in plans for task in one.tasks.values()}
+    current = {(one.steps[name].shelf, key) for one in plans for name, key in one.keys.items()}
     # An unfinished step may yet find its result here, and a setting may have been changed by mistake.
     unfinished = {step.shelf for name, step in plan.steps.items() if name not in plan.done}
     planned = {step.shelf for step in plan.steps.values()}
@@ -113,12 +114,13 @@ def _find_garbage(plan: Plan) -> Iterator[Garbage]:
 
 
 def _extended(plan: Plan, shelves: list[str]) -> Plan:
-    """A command that named fewer iterations must not cost the run its later ones."""
+    """A command that named fewer iterations, or a stop rule, must not cost the run its later ones."""
     config = plan.run.config
     indices = [int(shelf.rpartition("/")[2]) for shelf in shelves if shelf.rpartition("/")[2].isdecimal()]
     longer = {
         "iterations": max([config.iterations - 1, *indices]) + 1,
         "evaluate": config.evaluate.model_copy(update={"every": 1}),
+        "early_stop": EarlyStopConfig(),
     }
     return Plan(dataclasses.replace(plan.run, config=config.model_copy(update=longer)))
 

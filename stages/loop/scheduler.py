@@ -174,7 +174,8 @@ class Scheduler:
             self.plan.reload()
         else:
             self.plan.refresh()
-        self.observer.finished(task.step, made)
+        if task.step.name in self.plan.done:  # not so if a stop rule has overtaken it
+            self.observer.finished(task.step, made)
         return True
 
     def _recover(self, worker: Worker, failure: Failure) -> None:

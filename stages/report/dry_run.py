@@ -39,7 +39,7 @@ def dry_run_lines(plan: Plan) -> list[str]:
     find_work(plan, goal)  # raises what the run would
     work = find_work(plan, goal, foresee=True)
     if not work.todo:
-        return [f"Nothing to do: all {len(plan.steps)} steps are done."]
+        return list(filter(None, [f"Nothing to do: all {len(plan.steps)} steps are done.", plan.stopped]))
     try:
         before = Plan(Run.open(str(plan.run.store.root)))
     except InputError:  # it has not been started
@@ -61,13 +61,13 @@ def explain_restoring(plan: Plan, work: Work, name: str) -> str:
 
 
 def _reasons(plan: Plan, work: Work, step: Step, before: Plan | None) -> list[str]:
-    store, task = plan.run.store, plan.tasks.get(step.name)
+    store, key = plan.run.store, plan.keys.get(step.name)
     if work.todo[step.name] != "missing":
         return [explain_restoring(plan, work, step.name)]
-    if task and (attempts := store.attempts(step.shelf, task.key)):
-        return [f"{store.manifest_file(step.shelf, task.key, len(attempts) - 1)} is damaged"]
+    if key and (attempts := store.attempts(step.shelf, key)):
+        return [f"{store.manifest_file(step.shelf, key, len(attempts) - 1)} is damaged"]
     if (earlier := _last_made(plan, step, before)) is None:
-        is_begun = task is not None and task.key in store.keys(step.shelf)
+        is_begun = key in store.keys(step.shelf)
         is_new_scorer = step.kind == "scorer" and store.has_any(
             step.name.rpartition("/")[0].replace("scorer", "score")
         )
@@ -81,7 +81,7 @@ def _reasons(plan: Plan, work: Work, step: Step, before: Plan | None) -> list[st
         if need.step in plan.done
         and (role not in earlier.inputs or earlier.inputs[role].digest != plan.done[need.step].digest)
     ]
-    if task:
+    if key:
         return [f"{' and '.join(dict.fromkeys(changed))} changed" if changed else "its inputs changed"]
     others = [title for title in dict.fromkeys(waiting) if title != step.title]
     return [f"if {' or '.join(others)} comes out differently"] if others else []

@@ -40,6 +40,7 @@ def run_status(plan: Plan) -> dict[str, Any]:
     return {
         "state": next(state for state in ("running", "failed", "stale", "pending", "done") if state in found),
         "run_dir": str(plan.run.store.root),
+        "stopped": plan.stopped,
         "fork": fork and fork.model_dump(include={"parent", "iteration", "replay"}),
         "iterations": [
             {
@@ -56,6 +57,8 @@ def run_status(plan: Plan) -> dict[str, Any]:
 
 def print_status(status: dict[str, Any], console: Console) -> None:
     console.print(f"{status['run_dir']}: {status['state']}", markup=False, soft_wrap=True)
+    if status["stopped"]:
+        console.print(status["stopped"], markup=False, soft_wrap=True)
     if fork := status["fork"]:
         console.print(describe_fork(fork), markup=False, soft_wrap=True)
     stages = [
@@ -83,8 +86,8 @@ def _active_keys(plan: Plan) -> set[str]:
 
 
 def _step_state(plan: Plan, step: Step, active: set[str]) -> dict[str, Any]:
-    store, task = plan.run.store, plan.tasks.get(step.name)
-    activity = read_activity(store, task) if task and task.key in active else None
+    store = plan.run.store
+    activity = read_activity(store, plan.task(step.name)) if plan.keys.get(step.name) in active else None
     if activity and activity.is_alive:
         return {"state": "running", "done": activity.done, "total": activity.total}
     if step.name in plan.done and (faulty := plan.damaged(step.name)):
@@ -93,7 +96,7 @@ def _step_state(plan: Plan, step: Step, active: set[str]) -> dict[str, Any]:
             "error": f"{store.root / plan.done[step.name].prefix / faulty[0]} is damaged",
         }
     if step.name in plan.done:
-        return {"state": "pruned" if POLICY in plan.pruned(step.name) else "done"}
+        return {"state": "pruned" if step.kind == "train" and POLICY in plan.pruned(step.name) else "done"}
     if activity and activity.state == "failed":
         return {"state": "failed", "error": activity.error}
     # Scorers and references share a shelf, so what is on it says nothing about one of them.

@@ -1,0 +1,35 @@
+"""Whether a run's evaluations end it early. They alone decide, so a resumed run stops where it did."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from stages.core.config import Config
+
+
+def find_stop(config: Config, evaluations: Iterable[dict[str, Any]], first: int) -> tuple[int, str] | None:
+    """The first policy from `first` on that meets a rule, and a sentence that says so."""
+    rules, by_loss = config.early_stop, config.evaluates_by_loss
+    figure, sign, what = ("loss", -1, "loss") if by_loss else ("reward_mean", 1, "reward")
+    best: dict[str, Any] | None = None
+    waited = 0
+    for figures in evaluations:
+        policy, value, kl = figures["policy"], figures.get(figure), figures.get("kl")
+        if value is not None and (best is None or sign * value > sign * best[figure]):
+            best, waited = figures, 0
+        else:
+            waited += 1
+        if not first <= policy < config.iterations:
+            continue
+        if rules.max_kl and kl is not None and kl > rules.max_kl:
+            why = f"its held-out KL is {kl:.4g}, above early_stop.max_kl = {rules.max_kl:g}"
+        elif rules.target_reward is not None and value is not None and value >= rules.target_reward:
+            why = f"its held-out reward is {value:.4g}, and early_stop.target_reward = {rules.target_reward:g}"
+        elif rules.patience and best and waited >= rules.patience:
+            why = (
+                f"policy {best['policy']} still has the best held-out {what}, "
+                f"and early_stop.patience = {rules.patience}"
+            )
+        else:
+            continue
+        return policy, f"Stopped early at policy {policy}: {why}."
+    return None
