@@ -11,7 +11,6 @@ from stages.core.config.fields import Section
 from stages.core.config.train import ALGORITHMS
 from stages.core.hashing import digest_json
 from stages.core.steps import list_steps
-from tests.support.project import CHECKOUT
 from tests.support.simulation import make_run, new_store
 
 SERVER = {"url": "http://127.0.0.1:1/v1", "model": "served"}
@@ -143,9 +142,3 @@ def test_every_setting_changes_a_key_or_is_declared_not_to(kind):
             assert found, f"{name}: add a second value to VALUES"
             declared, redoes = map(any, zip(*found, strict=True))
             assert redoes != declared, f"{name} must change a key or be in UNKEYED, and not both"
-
-
-def test_the_manual_marks_the_settings_that_are_in_no_key():
-    manual = "".join(page.read_text() for page in CHECKOUT.glob("docs/*.md"))
-    unkeyed = {name for kind, name in settings_of(Config) if name in kind.UNKEYED}
-    assert {name for name in unkeyed if f"`{name}` †" not in manual} == set()

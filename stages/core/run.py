@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from stages.core.config import Config
 from stages.core.config.fields import without_policy
 from stages.core.config_file import load_config, make_config
+from stages.core.data_files import is_present
 from stages.core.errors import BatonError, InputError, StageError, is_disk_full
 from stages.core.fork import FORK_FILE, UNFINISHED_FORK_FILE, Fork
 from stages.core.location import Location
@@ -99,7 +100,7 @@ class Run:
         inner = was.relative_to(old).parts
         new = Path(*now.parts[: len(now.parts) - len(inner)])
         sources = [Path(without_policy(source)) for source in self.pins if Path(source).is_relative_to(old)]
-        has_sources = all((new / source.relative_to(old)).exists() for source in sources)
+        has_sources = all(is_present(str(new / source.relative_to(old))) for source in sources)
         return str(new if new.joinpath(*inner) == now and has_sources else old)
 
     def config_with(self, overrides: Sequence[str], root: Location) -> Config:

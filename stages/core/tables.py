@@ -1,4 +1,4 @@
-"""The Parquet tables that stages exchange. docs/architecture.md describes the columns."""
+"""The Parquet tables that stages exchange. docs/formats.md describes the columns."""
 
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
 """The evaluate stage: one policy's held-out figures, and their change from policy 0."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import itemgetter
 from statistics import fmean
@@ -47,10 +47,16 @@ def _loss_figures(job: Job, seed: int) -> Row:
 
 
 def _by_text(rows: list[Row]) -> list[list[Row]]:
-    """Rows of one prompt have ids that differ only after a dot."""
-    return list(
-        group_by("prompt", ({**row, "prompt": row["prompt_id"].partition(".")[0]} for row in rows)).values()
-    )
+    return list(_grouped(rows).values())
+
+
+def _grouped(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    return group_by("prompt", ({**row, "prompt": _distinct_prompt(row)} for row in rows))
+
+
+def _distinct_prompt(row: Row) -> str:
+    """Copies of one prompt have ids that differ only after a dot, and count as one."""
+    return str(row["prompt_id"].partition(".")[0])
 
 
 def _step_figures(job: Job, seed: int) -> Row:
@@ -73,7 +79,7 @@ def _sample_figures(job: Job, seed: int) -> Row:
     rewards = _by_prompt(rows, itemgetter("reward"))
     scorers = [column.removeprefix("score/") for column in rows[0] if column.startswith("score/")]
     figures: Row = {
-        "prompts": len(rewards if scorers else group_by("prompt_id", rows)),
+        "prompts": len(rewards if scorers else _grouped(rows)),
         "reward_mean": mean(rewards.values()),
         "reward_interval": interval(rewards.values(), seed),
         "length_mean": mean([len(row["completion_token_ids"]) for row in rows]),
@@ -113,9 +119,7 @@ def _changes(rows: list[Row], first: list[Row], column: str) -> list[float]:
 
 def _wins(rows: list[Row], first: list[Row], column: str) -> list[float]:
     """Per prompt, how often one of this policy's samples beats one of policy 0's. A tie counts half."""
-    after, before = (
-        group_by("prompt_id", (row for row in own if row[column] is not None)) for own in (rows, first)
-    )
+    after, before = (_grouped(row for row in own if row[column] is not None) for own in (rows, first))
     return [
         fmean(
             0.5 if new[column] == old[column] else new[column] > old[column]
@@ -136,7 +140,7 @@ def _joined(job: Job, prefix: str) -> list[Row]:
 
 
 def _by_prompt(rows: list[Row], value: Callable[[Row], float | None]) -> dict[str, float]:
-    return per_prompt((row["prompt_id"], value(row)) for row in rows)
+    return per_prompt((_distinct_prompt(row), value(row)) for row in rows)
 
 
 def _scorer_figures(rows: list[Row], column: str, seed: int) -> Row:

@@ -44,7 +44,8 @@ class Reading:
 
     def lines(self, file: IO[bytes]) -> Iterator[tuple[int, str]]:
         """Numbered, and without their ends."""
-        number, parts, size = 1, [], 0
+        number, size = 1, 0
+        parts: list[str] = []
         for block in self.blocks(file):
             *ends, rest = block.split("\n")
             for end in ends:

@@ -140,7 +140,7 @@ def _by_name(config: SourceConfig, files: list[str], is_glob: bool) -> Splits:
 def _split_of(file: str, wanted: str | None) -> str:
     if shard := re.search(r"([^/]+)-\d{5}-of-\d{5}[^/]*$", file):
         return shard[1]
-    if wanted in (part.partition(".")[0] for part in file.split("/")):
-        return str(wanted)
+    if wanted and wanted in [part.partition(".")[0] for part in file.split("/")]:
+        return wanted
     words = reversed(re.split(r"[-._ /\d]+", file.lower()))
     return next((split for word in words for split, own in _WORDS.items() if word in own), _UNNAMED)

@@ -41,7 +41,7 @@ def read_spreadsheet(reading: Reading, start: Callable[[], IO[bytes]], usual: st
     if any(text.strip() and not _named_separator(text) for _, text in head[: layout.header_line - 1]):
         reading.remarks["title"] = f"{reading.at(layout.header_line)} is the header; all above it is skipped"
     width = max(at for at, name in enumerate(names, 1) if name)
-    line, cells = 0, []
+    line, cells = layout.header_line, header
     for line, cells in table:
         if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
             raise _wrong_width(reading.at(line), cells, names[:width], layout)
@@ -51,7 +51,7 @@ def read_spreadsheet(reading: Reading, start: Callable[[], IO[bytes]], usual: st
         named = enumerate(zip(names, cells, strict=False), 1)
         values = {name or f"column_{at}": cell for at, (name, cell) in named if name or cell.strip()}
         yield reading.record(line, values, is_typed=False)
-    if cells and re.fullmatch(r"\s*(grand )?(total|sum)s?:?\s*", cells[0], re.IGNORECASE):
+    if re.fullmatch(r"\s*(grand )?(total|sum)s?:?\s*", cells[0], re.IGNORECASE):
         reading.remarks["total"] = f"{reading.at(line)} looks like a row of totals, but is read as data"
 
 
@@ -68,13 +68,12 @@ def _table(reading: Reading, lines: Lines, layout: _Layout) -> Iterator[tuple[in
             yield text.removeprefix("\ufeff") + "\n"
 
     csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_ROW_CHARACTERS))
-    quoting = csv.QUOTE_MINIMAL if layout.has_quotes else csv.QUOTE_NONE
     try:
         for cells in csv.reader(
             texts(),
             delimiter=layout.separator,
             skipinitialspace=layout.is_spaced,
-            quoting=quoting,
+            quoting=csv.QUOTE_MINIMAL if layout.has_quotes else csv.QUOTE_NONE,
             strict=True,
         ):
             if any(cell.strip() for cell in cells):

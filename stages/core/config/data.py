@@ -28,6 +28,8 @@ Columns = Annotated[dict[Text, Any], AfterValidator(_check_columns)]
 
 
 class SourceConfig(Section):
+    """One source under `data.train` or `data.eval`. A plain path stands for one with only its `source`."""
+
     source: PathOrUrl
     """A file, a folder, a glob, an fsspec URL, or a hub data set as `hf://datasets/OWNER/NAME[@REVISION]`."""
     subset: Text | None = None
@@ -66,6 +68,8 @@ Sources = Annotated[
 
 
 class DataConfig(Section):
+    """Where rows come from, and how they are read. See [Your own data](data.md)."""
+
     train: Sources
     """The rows to learn from: a path or URL, a source with settings of its own, or a list of either."""
     eval: Sources | None = None
