@@ -8,6 +8,7 @@ from statistics import fmean, pstdev
 from stages.build.builders import BUILDERS
 from stages.build.pairing import Candidate
 from stages.build.step_labels import label_steps
+from stages.core.group_figures import GroupTally, Scored
 from stages.core.job import Job, Stage
 from stages.core.spool import SpooledGroups, spool_by
 from stages.core.tables import (
@@ -33,10 +34,11 @@ class BuildStage(Stage):
         scores = spool_by("sample_id", SCORES.stream(store, job.inputs["scores"]))
         counts: Counter[str] = Counter()
         dropped: dict[str, str] = {}
+        tally = GroupTally()
         if config.step_labels:
             built = label_steps(job, scores, config.step_labels.soft, dropped)
         else:
-            built = self._by_prompt(job, groups, scores, counts, dropped)
+            built = self._by_prompt(job, groups, scores, counts, dropped, tally)
 
         kept = self._write(job, built, scores)
         job.count(read=groups.row_count, kept=kept, dropped=dropped.values())
@@ -46,6 +48,8 @@ class BuildStage(Stage):
                 f"a fixed score beat the real ones for {outranked} responses; "
                 "lower score.unfinished or score.too_short",
             )
+        if not config.step_labels:
+            job.summary["groups"] = tally.figures()
         if config.material == "advantages":
             job.summary["flat_groups"] = dict(sorted(counts.items()))
         writer = job.writer(DROPPED)
@@ -84,11 +88,21 @@ class BuildStage(Stage):
         scores: Mapping[str, Row],
         counts: Counter[str],
         dropped: dict[str, str],
+        tally: GroupTally,
     ) -> Iterator[list[Row]]:
         config = self.run.config
         assert config.build is not None
         for prompt_id, group in groups.items():
-            if candidates := self._candidates(job, group, scores, dropped):
+            group = sorted(group, key=lambda rollout: rollout["sample_id"])
+            scored = [scores[rollout["sample_id"]] for rollout in group]
+            tally.add(
+                [
+                    Scored(score["reward"], one["length"], len(one["completion"]), bool(score["reason"]))
+                    for one, score in zip(group, scored, strict=True)
+                    if score["reward"] is not None
+                ]
+            )
+            if candidates := self._candidates(job, group, scored, dropped):
                 built = BUILDERS[config.material](candidates, config.build, config)
                 dropped |= built.dropped
                 counts += built.counts
@@ -109,7 +123,7 @@ class BuildStage(Stage):
         return row | own
 
     def _candidates(
-        self, job: Job, group: list[Row], scores: Mapping[str, Row], dropped: dict[str, str]
+        self, job: Job, group: list[Row], scores: list[Row], dropped: dict[str, str]
     ) -> list[Candidate]:
         config = self.run.config
         assert config.build is not None
@@ -121,9 +135,8 @@ class BuildStage(Stage):
         )
         max_length = min(filter(None, limits), default=None)
         candidates = []
-        for rollout in sorted(group, key=lambda rollout: rollout["sample_id"]):
+        for rollout, scored in zip(group, scores, strict=True):
             name, length = rollout["sample_id"], rollout["length"]
-            scored = scores[name]
             reward, reason = scored["reward"], scored["reason"]
             if reward is None:
                 dropped[name] = reason

@@ -1,9 +1,22 @@
 """One line about a finished step."""
 
+import re
 from typing import Any
 
 from stages.core.manifest import Manifest
 from stages.core.step import Step
+
+# Control characters but the line feed and the tab, what reorders the text around it, and half a character.
+_ACTING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With whatever a terminal would act on written as its escape, as in `\\x1b`."""
+    return _ACTING.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
 
 
 def number(value: float | None, form: str = ".3f") -> str:

@@ -14,7 +14,7 @@ from stages.core.plan import Plan
 from stages.core.step import Step
 from stages.core.work import Work, is_lost
 from stages.report.dry_run import explain_restoring
-from stages.report.lines import describe, label
+from stages.report.lines import describe, label, one_line, printable
 
 _PLAIN_SECONDS = 30
 
@@ -51,7 +51,7 @@ class ProgressDisplay:
         count = f"{done}/{total}" if total else "loading"
         self.bars.update(self._tasks[step.name], completed=done, total=total or None, count=count)
         if not self.console.is_terminal and time.monotonic() - self._last_line > _PLAIN_SECONDS:
-            self._print(Text(f"{label(step)} {'':>8}  {count}"))
+            self._print(f"{label(step)} {'':>8}  {count}")
 
     def finished(self, step: Step, manifest: Manifest) -> None:
         if step.name in self._tasks:
@@ -61,11 +61,11 @@ class ProgressDisplay:
             ("warning: ", "yellow", manifest.warnings),
         ):
             for topic in sorted(messages.keys() - self._said):
-                self._print(Text(prefix + messages[topic], style))
+                self._print(prefix + one_line(messages[topic]), style)
             self._said.update(messages)
         scorer = f" by {step.name.rpartition('/')[2]}" if step.kind == "scorer" else ""
         line = f"{label(step)} {manifest.seconds:6.1f} s  {describe(step, manifest)}{scorer}"
-        self._print(Text(line, "bold" if step.kind == "evaluate" else ""))
+        self._print(line, "bold" if step.kind == "evaluate" else "")
 
     def restoring(self, plan: Plan, work: Work) -> None:
         new = [
@@ -88,8 +88,8 @@ class ProgressDisplay:
                 self.say(f"warning: {file} is damaged, and cannot be made again. No step needs it.")
 
     def say(self, line: str) -> None:
-        self._print(Text(line, "yellow" if line.startswith("warning") else "cyan"))
+        self._print(line, "yellow" if line.startswith("warning") else "cyan")
 
-    def _print(self, text: Text) -> None:
+    def _print(self, line: str, style: str = "") -> None:
         self._last_line = time.monotonic()
-        self.console.print(text, soft_wrap=True)
+        self.console.print(Text(printable(line), style), soft_wrap=True)

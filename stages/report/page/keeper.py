@@ -1,20 +1,91 @@
-from collections.abc import Callable
+"""Keeping report.html fresh while a run goes, and saying each plain warning once."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from stages.core.activity import Activity
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
+from stages.core.remote import StoreUnavailable
 from stages.core.step import Step
+from stages.report.page.stamp import is_outdated, report_file, stamp
+from stages.report.page.standing import Standing, standing
+from stages.report.symptoms import CUT_OFF, Symptom, Watch
+
+if TYPE_CHECKING:
+    from stages.report.page.reading import Reader
+
+# After a refresh, the next waits this many times as long as it took: so they take under 1% of a run.
+_REST = 100
 
 
 class PageKeeper:
     def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
         self.plan, self.say = plan, say
+        config = plan.run.config
+        self._last_kind = "train" if config.train else "build" if config.build else "score" if config.score else "generate"
+        self._watch: Watch | None = None
+        # The score stage has a warning of its own for this.
+        self._said = {CUT_OFF} if config.score and config.score.unfinished == "keep" else set()
+        self._reader: Reader | None = None
+        self._has_worked = self._is_due = False
+        self._rests_until = 0.0
 
     def running(self, step: Step, activity: Activity | None) -> None:
-        pass
+        """The page is written now, while a worker is busy, and not between two steps."""
+        if self._is_due and time.monotonic() >= self._rests_until:
+            self._refresh(standing(self.plan, is_running=True))
 
     def finished(self, step: Step, manifest: Manifest) -> None:
-        pass
+        self._has_worked = True
+        self._is_due |= step.kind in (self._last_kind, "evaluate") and not step.continues
+        if self._watch is None:
+            self._watch = self._caught_up(step)
+        self._warn(self._watch.see(step, manifest))
 
     def close(self) -> None:
-        pass
+        error = sys.exception()
+        if isinstance(error, StoreUnavailable):  # it would keep the command waiting all over again
+            return
+        now = standing(self.plan, error=str(error) if isinstance(error, Exception) else None)
+        if self._has_worked or is_outdated(self.plan, now.state):
+            self._refresh(now)
+
+    def _caught_up(self, step: Step) -> Watch:
+        """A resumed run is compared with the policies of earlier commands too."""
+        watch = Watch(self.plan.run.config)
+        for name, earlier in self.plan.steps.items():
+            if name == step.name:
+                break
+            if earlier.kind == "evaluate" and name in self.plan.done:
+                list(watch.see(earlier, self.plan.done[name]))
+        return watch
+
+    def _warn(self, symptoms: Iterable[Symptom]) -> None:
+        for symptom in symptoms:
+            if symptom.title not in self._said:
+                self._said.add(symptom.title)
+                self.say(str(symptom))
+
+    def _refresh(self, now: Standing) -> None:
+        self._is_due = False
+        # Here, because a run with nothing to do never needs them.
+        from stages.report.page import render
+        from stages.report.page.history import History
+        from stages.report.page.reading import ROUNDS, Reader
+
+        render.load()
+        started, file = time.monotonic(), report_file(self.plan)
+        is_first = self._reader is None
+        try:
+            self._reader = self._reader or Reader(self.plan)
+            history = History(self._reader, self.plan.run.store.root.name, now, ROUNDS)
+            if self._has_worked:
+                self._warn(history.sampled_symptoms())
+            file.write(render.render([history], stamp(self.plan, now.state)))
+        finally:
+            self._rests_until = time.monotonic() + _REST * (time.monotonic() - started)
+        if is_first and now.state == "running":
+            self.say(f"The report is refreshed as the run goes: {file}")

@@ -1,0 +1,142 @@
+// The browser of one prompt's responses across iterations, policies and runs.
+"use strict";
+
+const [search, side, order, found, list, detail] = ["search", "side", "order", "found", "prompts", "detail"].map(
+  (id) => document.getElementById(id),
+);
+const short = (value) => String(Number(value.toPrecision(3)));
+const textsOf = (response) => (response.steps ? response.steps.map((step) => step.text) : [response.text]);
+let current = null;
+
+function index(prompt) {
+  const said = prompt.groups.flatMap((group) => group.responses.flatMap((one) => [...textsOf(one), ...one.facts]));
+  prompt.haystack = [prompt.id, ...prompt.turns.map((turn) => turn[1]), ...said].join("\n").toLowerCase();
+  prompt.groups.sort((one, other) => data.rounds[one.round].index - data.rounds[other.round].index);
+  const run = data.rounds[prompt.groups.at(-1).round].run;
+  prompt.rewards = prompt.groups
+    .filter((group) => data.rounds[group.round].run === run && group.reward != null)
+    .map((group) => group.reward);
+  prompt.change = prompt.rewards.length ? prompt.rewards.at(-1) - prompt.rewards[0] : 0;
+}
+
+const ORDERS = {
+  stored: () => 0,
+  gain: (prompt) => -prompt.change,
+  loss: (prompt) => prompt.change,
+  lowest: (prompt) => prompt.rewards.at(-1) ?? Number.MAX_VALUE,
+  often: (prompt) => -prompt.groups.length,
+};
+
+function marked(text) {
+  const needle = search.value.trim();
+  if (!needle) return element("div", "text", text);
+  const pieces = text.split(new RegExp(`(${needle.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i"));
+  return element("div", "text", ...pieces.map((piece, at) => (at % 2 ? element("mark", "", piece) : piece)));
+}
+
+// From red at 0 to green at 1: by the PRM's score, or else by the label. The figures say the same without colour.
+function stepView({ text, score, label }) {
+  const marks = [score == null ? "" : `score ${score.toFixed(2)}`, label == null ? "" : `label ${short(label)}`];
+  const view = element("div", "step", marked(text), element("small", "", marks.filter(Boolean).join(" · ") || "no label"));
+  const value = score ?? label;
+  if (value != null) view.style.background = `hsl(${135 * Math.min(1, Math.max(0, value))} 70% 48% / 0.24)`;
+  return view;
+}
+
+function responseView(response, role = response.role, more = []) {
+  const heading = element(
+    "small",
+    "",
+    role ? element("b", "role", role) : null,
+    response.reward == null ? null : element("b", "", `reward ${short(response.reward)}`),
+    [...more, ...response.facts].join(" · "),
+  );
+  const body = response.steps ? response.steps.map(stepView) : [marked(response.text)];
+  return element("div", `response ${role ?? ""}`, heading, ...body);
+}
+
+function groupViews(group, heldOut) {
+  const round = data.rounds[group.round];
+  const notes = [
+    round.sampler == null ? "stored responses" : heldOut && round.sampler === round.index ? "" : `sampled by policy ${round.sampler}`,
+    group.reward == null || group.responses.length < 2 ? "" : `mean reward ${short(group.reward)}`,
+    ...Object.entries(group.measured ?? {}).map(([name, value]) => `${name} ${shown(value, name === "accuracy")}`),
+    group.more && `left out: ${group.more}`,
+  ];
+  const title = round.title[0].toUpperCase() + round.title.slice(1);
+  const heading = element("h4", "", several ? `${title} of ${data.runs[round.run]}` : title);
+  if (several) heading.style.color = runColour(round.run);
+  heading.append(element("small", "", notes.filter(Boolean).join(" · ")));
+  const pairs = group.pairs.map(([chosen, rejected, margin]) =>
+    element(
+      "div",
+      "pair",
+      responseView(group.responses[chosen], "chosen", margin == null ? [] : [`margin ${short(margin)}`]),
+      responseView(group.responses[rejected], "rejected"),
+    ),
+  );
+  const paired = new Set(group.pairs.flatMap((pair) => pair.slice(0, 2)));
+  const others = group.responses
+    .filter((_, at) => !paired.has(at))
+    .sort((one, other) => (other.reward ?? -Number.MAX_VALUE) - (one.reward ?? -Number.MAX_VALUE));
+  return [heading, ...pairs, element("div", "others", ...others.map((response) => responseView(response)))];
+}
+
+function openPrompt(prompt) {
+  current = prompt;
+  for (const button of list.children) button.setAttribute("aria-current", button.prompt === prompt);
+  if (!prompt) return detail.replaceChildren(element("p", "muted", "No prompt or response in this page holds that text."));
+  detail.replaceChildren(
+    element("small", "", `${prompt.held_out ? "Held-out" : "Training"} prompt ${prompt.id} ${prompt.note}`),
+    ...prompt.turns.map(([role, text]) => element("div", "turn", role ? element("small", "", role) : null, marked(text))),
+    ...prompt.groups.flatMap((group) => groupViews(group, prompt.held_out)),
+  );
+  detail.scrollTop = 0;
+}
+
+function entry(prompt) {
+  const { rewards, groups } = prompt;
+  const ends = rewards.length > 1 ? [rewards[0], rewards.at(-1)] : rewards;
+  const indices = [...new Set(groups.map((group) => data.rounds[group.round].index))];
+  const notes = [
+    prompt.held_out ? "held-out" : `iteration ${indices.join(", ")}`,
+    ends.length ? `reward ${ends.map(short).join(" → ")}` : "",
+  ];
+  const text = (prompt.turns.at(-1)?.[1] ?? prompt.id).slice(0, 120);
+  const button = element("button", "", element("span", "", text), element("small", "", notes.filter(Boolean).join(" · ")));
+  button.prompt = prompt;
+  button.onclick = () => openPrompt(prompt);
+  return button;
+}
+
+function filter() {
+  const needle = search.value.trim().toLowerCase();
+  const own = data.prompts.filter((prompt) => side.value === "all" || prompt.held_out === (side.value === "held-out"));
+  const rank = ORDERS[order.value];
+  const matching = own.filter((prompt) => prompt.haystack.includes(needle)).sort((one, other) => rank(one) - rank(other));
+  const isPart = document.getElementById("left-out") !== null;
+  found.textContent = `${matching.length} of ${own.length} prompts${isPart ? " in this page; see below for what is left out" : ""}`;
+  list.replaceChildren(...matching.map(entry));
+  openPrompt(matching.includes(current) ? current : matching[0]);
+}
+
+if (search) {
+  data.prompts.forEach(index);
+  const sides = new Set(data.prompts.map((prompt) => (prompt.held_out ? "held-out" : "training")));
+  side.append(new Option("All prompts", "all"));
+  for (const name of sides.size > 1 ? sides : []) side.append(new Option(`Only ${name}`, name));
+  search.oninput = side.onchange = filter;
+  order.onchange = () => {
+    current = null;
+    filter();
+    list.scrollTop = 0;
+  };
+  list.onkeydown = (event) => {
+    const next = { ArrowDown: event.target.nextElementSibling, ArrowUp: event.target.previousElementSibling }[event.key];
+    if (!next) return;
+    event.preventDefault();
+    next.focus();
+    next.click();
+  };
+  filter();
+}

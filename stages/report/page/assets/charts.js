@@ -1,0 +1,201 @@
+// Draws the charts and the timelines. browser.js also uses `data`, `element` and `runColour`.
+"use strict";
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const COLOURS = ["#2f6fdd", "#e8833a", "#1fa37c", "#b65bd0", "#d94f6b", "#8d7b2f", "#2aa7c9", "#7b8494"];
+const DASHES = [["solid", "solid"], ["dash", "dashed"], ["dot", "dotted"], ["dashdot", "double"]];
+const several = data.runs.length > 1;
+
+const runColour = (number) => COLOURS[number % COLOURS.length];
+
+// Strings among the children become text nodes, so that no markup in them is ever read.
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children.filter((child) => child !== null));
+  return made;
+}
+
+// Plotly reads a few HTML tags in its labels, and %{…} in its hover templates.
+const literal = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
+const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+
+function axis(more) {
+  return { gridcolor: themed("--line"), zeroline: false, automargin: true, exponentformat: "e", ...more };
+}
+
+function layout(more) {
+  return {
+    margin: { l: 8, r: 12, t: 14, b: 8 },
+    paper_bgcolor: "transparent",
+    plot_bgcolor: "transparent",
+    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: themed("--muted") },
+    showlegend: false,
+    hovermode: "closest",
+    ...more,
+  };
+}
+
+function plot(place, traces, more) {
+  Plotly.react(place, traces, layout(more), { displayModeBar: false, responsive: true, showTips: false });
+}
+
+// With several runs the colour is the run's, and the dash tells its series apart.
+function styled(chart) {
+  const names = [...new Set(chart.series.map((series) => series.name))];
+  return chart.series.map((series) => {
+    const at = names.indexOf(series.name);
+    return {
+      ...series,
+      colour: runColour(several ? series.run : series.name === "held-out" ? 1 : at),
+      dash: DASHES[several ? at % DASHES.length : 0],
+      title: [several ? data.runs[series.run] : "", series.name].filter(Boolean).join(": "),
+    };
+  });
+}
+
+function band(series) {
+  const points = series.points.filter((point) => point.low != null);
+  const back = [...points].reverse();
+  return {
+    x: [...points, ...back].map((point) => point.x),
+    y: [...points.map((point) => point.high), ...back.map((point) => point.low)],
+    mode: "lines",
+    fill: "toself",
+    fillcolor: `${series.colour}24`,
+    line: { width: 0 },
+    hoverinfo: "skip",
+  };
+}
+
+function shown(value, isShare) {
+  if (value == null) return "none";
+  return isShare ? `${(100 * value).toFixed(1)}%` : String(Number(value.toPrecision(4)));
+}
+
+function hoverText(chart, series, point) {
+  const bounds = point.low == null ? "" : ` [${shown(point.low, chart.is_share)}, ${shown(point.high, chart.is_share)}]`;
+  const lines = [series.title, shown(point.y, chart.is_share) + bounds, `${chart.x}: ${shown(point.x)}`, point.label];
+  return lines.filter(Boolean).map(literal).join("<br>");
+}
+
+function line(chart, series) {
+  const { points, colour } = series;
+  const isFew = points.length <= 30;
+  const isLabelled = chart.kind === "path" && points.length <= 12;
+  const trace = {
+    x: points.map((point) => point.x),
+    y: points.map((point) => point.y),
+    hovertext: points.map((point) => hoverText(chart, series, point)),
+    hoverinfo: "text",
+    marker: { color: colour, size: 6 },
+  };
+  if (chart.kind === "stack") return { ...trace, type: "bar", marker: { color: colour } };
+  const hasBars = (chart.kind === "path" && isFew) || points.length === 1;
+  return {
+    ...trace,
+    mode: isLabelled ? "lines+markers+text" : isFew ? "lines+markers" : "lines",
+    text: isLabelled ? points.map((point) => `${point.label.split(" ").pop()} `) : undefined,
+    textposition: "top left",
+    cliponaxis: false,
+    line: { color: colour, width: isFew ? 2 : 1.5, dash: series.dash[0] },
+    error_y: {
+      visible: hasBars && points[0].low != null,
+      array: points.map((point) => point.high - point.y),
+      arrayminus: points.map((point) => point.y - point.low),
+      color: `${colour}66`,
+      thickness: 1.5,
+      width: 3,
+    },
+  };
+}
+
+function drawLines(place, chart, every) {
+  const points = every.flatMap((series) => series.points);
+  const [least, most] = [Math.min, Math.max].map((pick) => pick(...points.map((point) => point.x)));
+  const bands = chart.kind === "lines" ? every.filter((series) => series.points.some((one) => one.low != null)) : [];
+  const baseline = { type: "line", xref: "paper", x0: 0, x1: 1, y0: chart.baseline, y1: chart.baseline };
+  const whole = chart.kind !== "path" && most - least < 8 ? { dtick: 1, tick0: 0 } : {};
+  plot(place, [...bands.map(band), ...every.map((series) => line(chart, series))], {
+    barmode: "stack",
+    xaxis: axis({ title: { text: chart.x, standoff: 6, font: { size: 11 } }, showgrid: false, ...whole }),
+    yaxis: axis(chart.is_share ? { tickformat: ".0%", range: [-0.04, 1.04], dtick: 0.25 } : { nticks: 6 }),
+    shapes: chart.baseline == null ? [] : [{ ...baseline, line: { color: themed("--muted"), width: 1, dash: "dot" } }],
+  });
+}
+
+function drawBars(place, every) {
+  const reasons = new Set(every.flatMap((series) => series.points.map((point) => point.y)));
+  place.style.height = `${Math.max(210, 50 + 16 * reasons.size * every.length)}px`;
+  const traces = every.map((series) => ({
+    type: "bar",
+    orientation: "h",
+    x: series.points.map((point) => point.x),
+    y: series.points.map((point) => literal(point.y)),
+    text: series.points.map((point) => point.x.toLocaleString("en")),
+    textposition: "outside",
+    cliponaxis: false,
+    marker: { color: series.colour },
+    hoverinfo: "skip",
+  }));
+  plot(place, traces, {
+    margin: { l: 8, r: 44, t: 14, b: 8 },
+    bargap: reasons.size < 3 ? 0.7 : 0.35,
+    xaxis: axis({ nticks: 5 }),
+    yaxis: axis({ type: "category", showgrid: false, ticksuffix: " " }),
+  });
+}
+
+function drawChart(place) {
+  const chart = data.charts[place.dataset.chart];
+  const every = styled(chart);
+  if (chart.kind === "bars") drawBars(place, every);
+  else drawLines(place, chart, every);
+  const entries = every.filter((series) => series.title).map((series) => {
+    const sample = element("i");
+    sample.style.borderTopColor = series.colour;
+    sample.style.borderTopStyle = series.dash[1];
+    return element("span", "", sample, series.title);
+  });
+  place.nextElementSibling.replaceChildren(...entries);
+}
+
+function drawTimeline(place) {
+  const { lanes, bars, pauses } = data.timelines[place.dataset.timeline];
+  const end = Math.max(...bars.map((bar) => bar.start + bar.seconds));
+  const [unit, size] = end > 7200 ? ["hours", 3600] : end > 180 ? ["minutes", 60] : ["seconds", 1];
+  const traces = lanes.map(([stage, title], at) => {
+    const own = bars.filter((bar) => bar.stage === stage);
+    const colours = own.map((bar) => runColour(at) + (bar.held_out ? "66" : "ff"));
+    return {
+      type: "bar",
+      orientation: "h",
+      base: own.map((bar) => bar.start / size),
+      x: own.map((bar) => bar.seconds / size),
+      y: own.map(() => title),
+      marker: { color: colours, line: { color: colours, width: 0.8 } }, // the outline shows the briefest
+      hovertext: own.map((bar) => literal(bar.label)),
+      hoverinfo: "text",
+    };
+  });
+  const dotted = { color: themed("--muted"), width: 1, dash: "dot" };
+  plot(place, traces, {
+    barmode: "overlay",
+    bargap: 0.35,
+    xaxis: axis({ title: { text: unit, standoff: 6, font: { size: 11 } }, rangemode: "tozero" }),
+    yaxis: axis({ type: "category", autorange: "reversed", showgrid: false, fixedrange: true, ticksuffix: "  " }),
+    shapes: pauses.map(({ at }) => ({ type: "line", x0: at / size, x1: at / size, yref: "paper", y0: 0, y1: 1, line: dotted })),
+    annotations: pauses.map(({ at, label }) => ({ x: at / size, y: 1, yref: "paper", yanchor: "bottom", text: label, showarrow: false })),
+  });
+}
+
+function drawAll() {
+  document.querySelectorAll("[data-chart]").forEach(drawChart);
+  document.querySelectorAll("[data-timeline]").forEach(drawTimeline);
+}
+
+document.querySelectorAll("[data-run]").forEach((swatch) => {
+  swatch.style.background = runColour(Number(swatch.dataset.run));
+});
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
+drawAll();

@@ -1,0 +1,33 @@
+"""Keeping secrets out of the page. A config cannot hold one by name, but an error or a shell line can."""
+
+import os
+import re
+from typing import Any
+
+HIDDEN = "(hidden)"
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API)?KEY)($|_)")
+_SHORTEST = 8  # a shorter value would be found in harmless text
+_URL_SECRETS = re.compile(r"(?<=://)[^\s/@]+@|(?<=[?&])(?:[\w-]*(?:sig|token|key|secret|credential)[\w-]*)=[^\s&'\"]+", re.I)
+# Settings whose values are free text for a shell or a scheduler.
+_OPAQUE = re.compile(r"\.(env\.|slurm\.(setup|options))")
+
+
+class Scrubber:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        named = {value for key, value in settings.items() if key.endswith(".api_key_env")}
+        values = {
+            value.strip() for name, value in os.environ.items() if name in named or _SECRET_NAME.search(name.upper())
+        }
+        self._secrets = sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, HIDDEN)
+        return text
+
+    def message(self, text: str) -> str:
+        """An error or a setting, where a URL may carry its own credentials."""
+        return _URL_SECRETS.sub(HIDDEN, self.text(text)) if "://" in text else self.text(text)
+
+    def setting(self, key: str, text: str) -> str:
+        return HIDDEN if _OPAQUE.search(key) else self.message(text)

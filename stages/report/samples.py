@@ -1,0 +1,186 @@
+"""A prompt's responses with all that the run made of them, for the page and for `baton show`."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stages.core.manifest import Manifest
+from stages.core.plan import Plan
+from stages.core.store import Store
+from stages.core.tables import DROPPED, LOSSES, PAIRS, ROLLOUTS, SCORES, SELECTED, STEP_SCORES, STEPS, Row, Table
+
+_SAID = ("sample_id", "prompt_id", "completion", "finish_reason", "steps", "labels", "is_correct")
+
+
+@dataclass(frozen=True)
+class Round:
+    """The finished steps that hold an iteration's responses, or a policy's on the held-out prompts."""
+
+    index: int
+    held_out: bool
+    sampled: Manifest
+    scored: Manifest | None
+    built: Manifest | None
+    validated: Manifest | None
+
+    @property
+    def title(self) -> str:
+        return f"{'policy' if self.held_out else 'iteration'} {self.index}"
+
+    @property
+    def identity(self) -> tuple[str | None, ...]:
+        return tuple(made and made.prefix for made in (self.sampled, self.scored, self.built, self.validated))
+
+
+@dataclass
+class Group:
+    prompt_id: str
+    responses: list[Row]
+    pairs: list[Row] = field(default_factory=list)
+    measured: Row | None = None  # a held-out example's loss and accuracy
+
+
+def rounds(plan: Plan, held_out: bool) -> list[Round]:
+    config, done, found = plan.run.config, plan.done, []
+    for index in range(config.iterations + held_out):
+        validated = done.get(f"validate/{index}") if held_out else None
+        # A loss is measured on the same responses for every policy.
+        name = f"{'eval-' * held_out}{{}}/{0 if validated else index}".format
+        if sampled := done.get(name("generate")) or done.get(name("slice")):
+            built = done.get(name("build")) or done.get(name("slice"))
+            found.append(Round(index, held_out, sampled, done.get(name("score")), built, validated))
+    return found
+
+
+def read_shard(store: Store, manifest: Manifest, name: str, columns: Collection[str] | None = None) -> Any:
+    """As an Arrow table, with those of `columns` that it has."""
+    file = pq.ParquetFile(pa.BufferReader(store.read(manifest, name)))
+    names = [name for name in file.schema_arrow.names if name in columns] if columns else None
+    return file.read(names, use_threads=False)
+
+
+def shards_of_groups(store: Store, round_: Round) -> Iterator[list[Group]]:
+    """A prompt's responses lie in one shard, and their scores in the shard with the same number."""
+    for number, name in enumerate(ROLLOUTS.file_names(round_.sampled)):
+        table = read_shard(store, round_.sampled, name, (*_SAID, "completion_token_ids"))
+        rows = table.select([column for column in _SAID if column in table.column_names]).to_pylist()
+        if "completion_token_ids" in table.column_names:
+            for row, tokens in zip(rows, table["completion_token_ids"], strict=True):
+                row["tokens"] = len(tokens)
+        scores = read_shard(store, round_.scored, SCORES.file_name(number)).to_pylist() if round_.scored else []
+        by_id = {score["sample_id"]: score for score in scores}
+        groups: dict[str, Group] = {}
+        for row in rows:
+            group = groups.setdefault(row["prompt_id"], Group(row["prompt_id"], []))
+            group.responses.append(row | by_id.get(row["sample_id"], {}))
+        yield list(groups.values())
+
+
+def annotate(store: Store, round_: Round, groups: list[Group], most_shards: int | None = None) -> None:
+    """Add the pairs, advantages, labels and reasons for dropping."""
+    by_prompt = {group.prompt_id: group for group in groups}
+    responses = {row["sample_id"]: row for group in groups for row in group.responses}
+
+    def rows(manifest: Manifest | None, table: Table, column: str, wanted: Collection[str]) -> Iterator[Row]:
+        for name in _own_shards(manifest, table)[:most_shards] if manifest else ():
+            assert manifest is not None
+            shard = read_shard(store, manifest, name)
+            for at, value in enumerate(shard[column].to_pylist()):
+                if value in wanted:
+                    yield shard.slice(at, 1).to_pylist()[0]
+
+    for pair in rows(round_.built, PAIRS, "chosen_id", responses):
+        by_prompt[pair["prompt_id"]].pairs.append(pair)
+    for row in rows(round_.built, SELECTED, "sample_id", responses):
+        responses[row["sample_id"]] |= {"is_selected": True, "advantage": row["advantage"]}
+    for manifest, table in ((round_.built, STEPS), (round_.validated, STEP_SCORES)):
+        for row in rows(manifest, table, "sample_id", responses):
+            responses[row["sample_id"]] |= row
+    for row in rows(round_.built, DROPPED, "id", responses):
+        responses[row["id"]]["dropped"] = row["reason"]
+    for row in rows(round_.validated, LOSSES, "prompt_id", by_prompt):
+        if row["count"]:
+            by_prompt[row["prompt_id"]].measured = {name: row[name] / row["count"] for name in ("loss", "accuracy")}
+
+
+def _own_shards(manifest: Manifest, table: Table) -> list[str]:
+    """With build.history=all, the rows of earlier iterations come first."""
+    summary, names = manifest.summary, table.file_names(manifest)
+    if "shard_rows" in summary and f"new_{table.name}" in summary:
+        return names[(summary[table.name] - summary[f"new_{table.name}"]) // summary["shard_rows"] :]
+    return names
+
+
+def by_scorer(response: Row, what: str) -> Row:
+    """The columns `what/NAME` that hold something, by NAME."""
+    return {
+        column.partition("/")[2]: value
+        for column, value in response.items()
+        if column.startswith(f"{what}/") and value is not None
+    }
+
+
+def steps_of(response: Row) -> list[Row]:
+    """Each step's `text`, a PRM's `score` and the `label`, as far as they are known."""
+    if texts := response.get("steps"):
+        scores = response.get("probabilities") or [None] * len(texts)
+        return [
+            {"text": text, "score": score, "label": label}
+            for text, score, label in zip(texts, scores, response["labels"], strict=True)
+        ]
+    for name, scores in by_scorer(response, "steps").items():
+        ends, whole = response[f"step_ends/{name}"], response["completion"]
+        spans = zip([0, *ends[:-1]], [*ends[:-1], len(whole)], scores, strict=True)
+        return [{"text": whole[start:end].strip(), "score": score, "label": None} for start, end, score in spans]
+    return []
+
+
+def roles(group: Group) -> dict[str, str]:
+    """What training makes of each response that it uses, by sample id."""
+    chosen, rejected = ({pair[f"{side}_id"] for pair in group.pairs} for side in ("chosen", "rejected"))
+    picked = [row for row in group.responses if row.get("is_selected") and row["advantage"] is None]
+    return (
+        {row["sample_id"]: "selected" for row in picked if len(picked) < len(group.responses)}
+        | dict.fromkeys(chosen, "chosen")
+        | dict.fromkeys(rejected, "rejected")
+        | dict.fromkeys(chosen & rejected, "chosen and rejected")
+    )
+
+
+def facts(response: Row) -> list[str]:
+    """What there is to say about a response, beside its reward."""
+    found = []
+    if response.get("advantage") is not None:
+        found.append(f"advantage {response['advantage']:+.3g}")
+    scores = by_scorer(response, "score")
+    if list(scores.values()) != [response.get("reward")]:
+        found += [f"{name} {value:.3g}" for name, value in scores.items()]
+    found += [f"{name} read {value}" for name, value in by_scorer(response, "extracted").items()]
+    if "tokens" in response:
+        found.append(f"{response['tokens']} token{'s' * (response['tokens'] != 1)}")
+    if response.get("finish_reason") == "length":
+        found.append("cut off")
+    if response.get("is_correct") is not None:
+        found.append("right" if response["is_correct"] else "wrong")
+    reason, dropped = response.get("reason"), response.get("dropped")
+    if reason:
+        found.append(f"{'no' if response['reward'] is None else 'fixed'} reward: {reason}")
+    if dropped and dropped != reason:
+        found.append("not selected" if dropped == "not_selected" else f"dropped: {dropped}")
+    return found + [f"{name} failed: {error}" for name, error in by_scorer(response, "error").items()]
+
+
+def turns(prompt: str | Iterable[Row]) -> list[tuple[str | None, str]]:
+    """Each turn's role and text. Plain text has no role."""
+    if isinstance(prompt, str):
+        return [(None, prompt)]
+    return [(str(turn.get("role")), str(turn.get("content") or "")) for turn in prompt]
+
+
+def prompt_sources(plan: Plan, held_out: bool) -> list[Manifest]:
+    """The prepared prompts: the run's own, and in a fork those of the samples that it inherited."""
+    other = "prepare/train" if held_out else "prepare/eval"
+    return [plan.done[name] for name in plan.steps if name.startswith("prepare/") and name != other and name in plan.done]
