@@ -10,7 +10,18 @@ import pyarrow.parquet as pq
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
 from stages.core.store import Store
-from stages.core.tables import DROPPED, LOSSES, PAIRS, ROLLOUTS, SCORES, SELECTED, STEP_SCORES, STEPS, Row, Table
+from stages.core.tables import (
+    DROPPED,
+    LOSSES,
+    PAIRS,
+    ROLLOUTS,
+    SCORES,
+    SELECTED,
+    STEP_SCORES,
+    STEPS,
+    Row,
+    Table,
+)
 
 _SAID = ("sample_id", "prompt_id", "completion", "finish_reason", "steps", "labels", "is_correct")
 
@@ -70,7 +81,9 @@ def shards_of_groups(store: Store, round_: Round) -> Iterator[list[Group]]:
         if "completion_token_ids" in table.column_names:
             for row, tokens in zip(rows, table["completion_token_ids"], strict=True):
                 row["tokens"] = len(tokens)
-        scores = read_shard(store, round_.scored, SCORES.file_name(number)).to_pylist() if round_.scored else []
+        scores = (
+            read_shard(store, round_.scored, SCORES.file_name(number)).to_pylist() if round_.scored else []
+        )
         by_id = {score["sample_id"]: score for score in scores}
         groups: dict[str, Group] = {}
         for row in rows:
@@ -103,7 +116,9 @@ def annotate(store: Store, round_: Round, groups: list[Group], most_shards: int 
         responses[row["id"]]["dropped"] = row["reason"]
     for row in rows(round_.validated, LOSSES, "prompt_id", by_prompt):
         if row["count"]:
-            by_prompt[row["prompt_id"]].measured = {name: row[name] / row["count"] for name in ("loss", "accuracy")}
+            by_prompt[row["prompt_id"]].measured = {
+                name: row[name] / row["count"] for name in ("loss", "accuracy")
+            }
 
 
 def _own_shards(manifest: Manifest, table: Table) -> list[str]:
@@ -134,7 +149,9 @@ def steps_of(response: Row) -> list[Row]:
     for name, scores in by_scorer(response, "steps").items():
         ends, whole = response[f"step_ends/{name}"], response["completion"]
         spans = zip([0, *ends[:-1]], [*ends[:-1], len(whole)], scores, strict=True)
-        return [{"text": whole[start:end].strip(), "score": score, "label": None} for start, end, score in spans]
+        return [
+            {"text": whole[start:end].strip(), "score": score, "label": None} for start, end, score in spans
+        ]
     return []
 
 
@@ -183,4 +200,8 @@ def turns(prompt: str | Iterable[Row]) -> list[tuple[str | None, str]]:
 def prompt_sources(plan: Plan, held_out: bool) -> list[Manifest]:
     """The prepared prompts: the run's own, and in a fork those of the samples that it inherited."""
     other = "prepare/train" if held_out else "prepare/eval"
-    return [plan.done[name] for name in plan.steps if name.startswith("prepare/") and name != other and name in plan.done]
+    return [
+        plan.done[name]
+        for name in plan.steps
+        if name.startswith("prepare/") and name != other and name in plan.done
+    ]

@@ -39,12 +39,16 @@ def show(
     # Each iteration has prompts of its own, so one that is asked for may lie further back.
     for round_ in reversed(asked) if wanted is None or wanted else ():
         groups = chain.from_iterable(shards_of_groups(plan.run.store, round_))
-        if found := list(islice((one for one in groups if wanted is None or one.prompt_id in wanted), limit + 1)):
+        if found := list(
+            islice((one for one in groups if wanted is None or one.prompt_id in wanted), limit + 1)
+        ):
             for line in _lines(plan, round_, found[:limit], has_more=len(found) > limit):
                 console.print(line, soft_wrap=True)
             return
     where = asked[0].title if len(asked) == 1 else "any iteration"
-    hint = "" if held_out or not plan.run.config.data.has_held_out else " --policy shows the held-out prompts."
+    hint = (
+        "" if held_out or not plan.run.config.data.has_held_out else " --policy shows the held-out prompts."
+    )
     what = "There are no samples in" if prompt is None else f"No prompt has the id or text {prompt!r} in"
     raise InputError(f"{what} {where}.{hint}")
 
@@ -59,7 +63,9 @@ def _asked_rounds(plan: Plan, held_out: bool, index: int | None) -> list[Round]:
     if not (own := [round_ for round_ in found if round_.index == index]):
         have = [str(round_.index) for round_ in found]
         listed = ", ".join(have if len(have) <= 8 else [*have[:3], "…", *have[-2:]])
-        raise InputError(f"{'Policy' if held_out else 'Iteration'} {index} has no samples. These have: {listed}.")
+        raise InputError(
+            f"{'Policy' if held_out else 'Iteration'} {index} has no samples. These have: {listed}."
+        )
     return own
 
 

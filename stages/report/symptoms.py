@@ -58,7 +58,11 @@ class Watch:
             peak = self._peaks.setdefault(name, figures)
             best, since = peak["scorers"][name], None
             if _lies_below(now["interval"], best["interval"], sign):
-                since = (peak["policy"], now["mean"] - best["mean"], figures["reward_mean"] - peak["reward_mean"])
+                since = (
+                    peak["policy"],
+                    now["mean"] - best["mean"],
+                    figures["reward_mean"] - peak["reward_mean"],
+                )
             elif now.get("change_interval") and _lies_below(now["change_interval"], [0, 0], sign):
                 since = (0, now["change"], figures["reward_change"] or 0)
             if since and since[2] > 0:

@@ -19,7 +19,9 @@ def prompt_card(prompt: Any, scrubber: Scrubber) -> Row:
     every = turns(prompt)
     own = every[-_TURNS:]
     return {
-        "turns": [[role and cut(role, 40), cut(scrubber.text(text), CHARACTERS // len(own))] for role, text in own],
+        "turns": [
+            [role and cut(role, 40), cut(scrubber.text(text), CHARACTERS // len(own))] for role, text in own
+        ],
         "note": f"{len(every) - len(own)} earlier turns are left out." * (len(own) < len(every)),
     }
 

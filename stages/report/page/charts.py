@@ -45,7 +45,9 @@ def overlay(histories: Sequence[History]) -> list[Chart]:
                 series.run = number
             if (first := merged.setdefault(chart.title, chart)) is not chart:
                 first.series += chart.series
-    return [chart for chart in merged.values() if chart.series and (chart.kind != "stack" or len(histories) == 1)]
+    return [
+        chart for chart in merged.values() if chart.series and (chart.kind != "stack" or len(histories) == 1)
+    ]
 
 
 def _line(name: str, points: Iterable[tuple[float, float | None]]) -> Series:
@@ -97,7 +99,12 @@ def _held_out(history: History) -> Iterator[Chart]:
 
 def _selection(figures: Row) -> Chart:
     series = [
-        _banded(f"{method} by {scorer}" if scorer else method, [(row["n"], row) for row in own], "accuracy", "none")
+        _banded(
+            f"{method} by {scorer}" if scorer else method,
+            [(row["n"], row) for row in own],
+            "accuracy",
+            "none",
+        )
         for (method, scorer), own in groupby(figures.get("selection", ()), itemgetter("method", "scorer"))
     ]
     note = "The last policy's right answers, when one of N responses is picked."
@@ -119,14 +126,25 @@ def _samples(history: History) -> Iterator[Chart]:
 
     rewards = _line("", summarised("score", itemgetter("reward_mean")))
     yield chart("Training reward", "The mean over each iteration's responses.", rewards)
-    eval_only = {one.title for one in history.config.score.scorers if one.eval_only} if history.config.score else set()
+    eval_only = (
+        {one.title for one in history.config.score.scorers if one.eval_only}
+        if history.config.score
+        else set()
+    )
     names = [name for _, figures in held_out for name in figures.get("scorers", ())]
     for name in dict.fromkeys([*(name for one in excerpts for name in one.scorers), *names]):
         yield chart(
             f"Scorer {name}",
-            "For evaluation only: never trained on." if name in eval_only else "Its own value, before any weight.",
+            "For evaluation only: never trained on."
+            if name in eval_only
+            else "Its own value, before any weight.",
             _line("training", ((one.round.index, one.scorers.get(name)) for one in excerpts)),
-            _banded("held-out", [(at, own.get("scorers", {}).get(name, {})) for at, own in held_out], "mean", "interval"),
+            _banded(
+                "held-out",
+                [(at, own.get("scorers", {}).get(name, {})) for at, own in held_out],
+                "mean",
+                "interval",
+            ),
         )
     lengths = {one.round.index: one.length for one in excerpts}
     lengths |= {index: made.summary["tokens"] / made.rows.kept for index, made in sampled if made.rows.kept}
@@ -150,7 +168,9 @@ def _samples(history: History) -> Iterator[Chart]:
         is_share=True,
         baseline=0.5,
     )
-    tied = [(index, own["tied"] / own["count"]) for index, own in groups if own["count"] and history.config.score]
+    tied = [
+        (index, own["tied"] / own["count"]) for index, own in groups if own["count"] and history.config.score
+    ]
     yield chart(
         "Ties and duplicates",
         "Prompts whose responses all tie, and samples that repeat another.",
@@ -170,7 +190,9 @@ def _drops(history: History) -> Iterator[Chart]:
     for step, made in history.made:
         # A later step counts a response without a reward again, under the same reason.
         is_repeated = step.kind in ("evaluate", "scorer") or (
-            step.kind == "score" and step.name.replace("score", "build") in history.plan.done and not step.continues
+            step.kind == "score"
+            and step.name.replace("score", "build") in history.plan.done
+            and not step.continues
         )
         for reason, count in () if is_repeated else made.rows.dropped.items():
             name = f"{'held-out ' * step.held_out}{step.kind}: {reason}"
@@ -183,15 +205,29 @@ def _drops(history: History) -> Iterator[Chart]:
     yield Chart("Drops by reason", note, "count", [Series("", points)], SAMPLES, kind="bars")
     if len(history.rounds) > 1:
         shown = [one.index for one in spaced(history.rounds, CHARTED)]
-        series = [_line(name, ((at, counts.get(at, 0)) for at in shown)) for name, counts in by_reason.items()]
-        yield Chart("Drops by iteration", "The same, as the run went.", "iteration", series, SAMPLES, kind="stack")
+        series = [
+            _line(name, ((at, counts.get(at, 0)) for at in shown)) for name, counts in by_reason.items()
+        ]
+        yield Chart(
+            "Drops by iteration", "The same, as the run went.", "iteration", series, SAMPLES, kind="stack"
+        )
 
 
 # A title, a note, whether it is a share, and the columns that the objectives log it under.
 _LOGGED = (
     ("Loss", "Of each optimizer step's batch.", False, ("loss",)),
-    ("Accuracy", "Pairs ranked rightly, or tokens or steps predicted rightly.", True, ("rewards/accuracies", "accuracy", "mean_token_accuracy")),
-    ("Margin", "The chosen response's reward above the rejected one's.", False, ("rewards/margins", "margin")),
+    (
+        "Accuracy",
+        "Pairs ranked rightly, or tokens or steps predicted rightly.",
+        True,
+        ("rewards/accuracies", "accuracy", "mean_token_accuracy"),
+    ),
+    (
+        "Margin",
+        "The chosen response's reward above the rejected one's.",
+        False,
+        ("rewards/margins", "margin"),
+    ),
     ("KL from the reference", "Nats per response, on the training batches.", False, ("objective/kl",)),
     ("Entropy", "Nats per token.", False, ("policy/entropy_avg", "ppo/policy/entropy", "entropy")),
     ("Clipped share", "Of the policy's ratios.", True, ("policy/clipfrac_avg", "ppo/policy/clipfrac")),

@@ -37,7 +37,9 @@ def write_report(plans: Sequence[Plan], to: Path | None) -> str:
     except OSError as error:
         if is_disk_full(error) or isinstance(error, BatonError):
             raise
-        raise InputError(f"Cannot write {file}: {error.strerror or error}. --to names another file.") from None
+        raise InputError(
+            f"Cannot write {file}: {error.strerror or error}. --to names another file."
+        ) from None
     return f"Wrote {file} ({len(page) / 1e6:.1f} MB)"
 
 

@@ -35,7 +35,9 @@ class History:
         damaged = [name for name in plan.done if plan.damaged(name)]
         self.faults = list(dict.fromkeys(reader.faults))
         if damaged:
-            self.faults.append(f"Files are missing or damaged in {', '.join(damaged[:5])}{'…' * (len(damaged) > 5)}.")
+            self.faults.append(
+                f"Files are missing or damaged in {', '.join(damaged[:5])}{'…' * (len(damaged) > 5)}."
+            )
 
     def of_kind(self, kind: str) -> list[tuple[int, Manifest]]:
         """The training loop's, by iteration."""
@@ -48,8 +50,12 @@ class History:
 
     def groups(self) -> dict[int, dict[str, Any]]:
         """By iteration."""
-        found = {index: made.summary["groups"] for index, made in self.of_kind("build") if "groups" in made.summary}
-        return dict(sorted((found | {one.round.index: one.groups for one in self.excerpts if one.groups}).items()))
+        found = {
+            index: made.summary["groups"] for index, made in self.of_kind("build") if "groups" in made.summary
+        }
+        return dict(
+            sorted((found | {one.round.index: one.groups for one in self.excerpts if one.groups}).items())
+        )
 
     def symptoms(self) -> dict[str, list[Symptom]]:
         """By title, each time that it showed."""
@@ -76,7 +82,9 @@ class History:
         }
         messages = list(found.values())
         more = len(messages) - _MESSAGES
-        return messages[-_MESSAGES:] + [f"{more} earlier warnings are left out; the logs have them."] * (more > 0)
+        return messages[-_MESSAGES:] + [f"{more} earlier warnings are left out; the logs have them."] * (
+            more > 0
+        )
 
     def _optimizer_steps(self, reader: Reader) -> list[Row]:
         """`at` counts over the whole run; a reset optimizer's own count starts again."""
@@ -93,19 +101,26 @@ class History:
         if max(len(self.rounds), len(self.evaluations)) > CHARTED:
             self.left_out.append(f"A chart shows at most {CHARTED} iterations or policies, evenly spaced.")
         if len(rows) < sum(made.summary["steps"] for (_, made), _ in picked):
-            self.left_out.append("In the training charts, each point is the mean of neighbouring optimizer steps.")
+            self.left_out.append(
+                "In the training charts, each point is the mean of neighbouring optimizer steps."
+            )
         return rows
 
     def _note_samples(self, policies: int) -> None:
-        for excerpts, total, what in ((self.excerpts, len(self.rounds), "iterations"), (self.held_out, policies, "policies")):
+        for excerpts, total, what in (
+            (self.excerpts, len(self.rounds), "iterations"),
+            (self.held_out, policies, "policies"),
+        ):
             if len(excerpts) < total:
                 self.left_out.append(f"The samples of {len(excerpts)} of the {total} {what} were read.")
             if not all(one.is_whole for one in excerpts):
                 shown = sum(len(own["responses"]) for one in excerpts for own in one.cards)
                 whole = sum(one.round.sampled.rows.kept for one in excerpts)
                 kind = "held-out" if what == "policies" else "training"
-                self.left_out.append(f"The browser has {shown:,} of the {whole:,} {kind} responses of the {what} that were read.")
+                self.left_out.append(
+                    f"The browser has {shown:,} of the {whole:,} {kind} responses of the {what} that were read."
+                )
         if any(len(ROLLOUTS.file_names(one.round.sampled)) > 1 for one in self.excerpts):
-            self.left_out.append("Figures that no manifest holds, such as each scorer's mean in training, are of each iteration's first shard.")
-
-
+            self.left_out.append(
+                "Figures that no manifest holds, such as each scorer's mean in training, are of each iteration's first shard."
+            )

@@ -25,7 +25,9 @@ class PageKeeper:
     def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
         self.plan, self.say = plan, say
         config = plan.run.config
-        self._last_kind = "train" if config.train else "build" if config.build else "score" if config.score else "generate"
+        self._last_kind = (
+            "train" if config.train else "build" if config.build else "score" if config.score else "generate"
+        )
         self._watch: Watch | None = None
         # The score stage has a warning of its own for this.
         self._said = {CUT_OFF} if config.score and config.score.unfinished == "keep" else set()

@@ -36,7 +36,9 @@ def figure(value: float, sign: str = "") -> str:
 def overview(history: History) -> Row:
     config, fork = history.config, history.plan.run.fork
     model = PurePosixPath(config.model).name if config.model.startswith("/") else config.model
-    last_kind = "train" if config.train else "build" if config.build else "score" if config.score else "generate"
+    last_kind = (
+        "train" if config.train else "build" if config.build else "score" if config.score else "generate"
+    )
     facts = [
         config.train.algorithm if config.train else "no training",
         history.scrubber.message(model),
@@ -98,7 +100,10 @@ def _tiles(history: History) -> Iterator[Tile]:
     yield from tile("Held-out accuracy", "accuracy", first, last, is_share=True)
     yield from tile("Step AUC", "auc", first.get("steps", {}), last.get("steps", {}))
     if not last:
-        for label, kind, name in (("Training reward", "score", "reward_mean"), ("Training loss", "train", "loss")):
+        for label, kind, name in (
+            ("Training reward", "score", "reward_mean"),
+            ("Training loss", "train", "loss"),
+        ):
             if made := history.of_kind(kind):
                 yield from tile(label, name, made[0][1].summary, made[-1][1].summary)
     if history.made:

@@ -15,7 +15,15 @@ from stages.core.tables import METRICS, PROMPTS, ROLLOUTS, Row
 from stages.report.page.cards import card, prompt_card
 from stages.report.page.secrets import Scrubber
 from stages.report.page.settings import settings_of
-from stages.report.samples import Group, Round, annotate, by_scorer, prompt_sources, read_shard, shards_of_groups
+from stages.report.samples import (
+    Group,
+    Round,
+    annotate,
+    by_scorer,
+    prompt_sources,
+    read_shard,
+    shards_of_groups,
+)
 
 Item = TypeVar("Item")
 
@@ -44,7 +52,11 @@ def averaged(rows: list[Row], size: int) -> list[Row]:
         return rows
     parts = (rows[start : start + size] for start in range(0, len(rows), size))
     return [
-        {name: fmean(values) for name in part[0] if (values := [row[name] for row in part if row.get(name) is not None])}
+        {
+            name: fmean(values)
+            for name in part[0]
+            if (values := [row[name] for row in part if row.get(name) is not None])
+        }
         for part in parts
     ]
 

@@ -64,7 +64,14 @@ def _samples(histories: Sequence[History]) -> Row:
                 new = {"id": name, "held_out": held_out, **excerpt.prompts[name], "groups": []}
                 prompts.setdefault((held_out, name), new)["groups"].append(card | {"round": len(rounds)})
             version = excerpt.round.sampled.settings.get("policy_version")
-            rounds.append({"run": number, "index": excerpt.round.index, "title": excerpt.round.title, "sampler": version})
+            rounds.append(
+                {
+                    "run": number,
+                    "index": excerpt.round.index,
+                    "title": excerpt.round.title,
+                    "sampler": version,
+                }
+            )
     return {"prompts": list(prompts.values()), "rounds": rounds}
 
 
@@ -102,9 +109,15 @@ def _scripts() -> tuple[bytes, str]:
     # Importing plotly would take longer than all the rest, and only its script is wanted.
     if (spec := importlib.util.find_spec("plotly")) is None or spec.origin is None:
         raise InputError("The report needs plotly, which is not installed. Run: pip install plotly")
-    files = (Path(spec.origin).with_name("package_data") / "plotly.min.js", _ASSETS / "charts.js", _ASSETS / "browser.js")
+    files = (
+        Path(spec.origin).with_name("package_data") / "plotly.min.js",
+        _ASSETS / "charts.js",
+        _ASSETS / "browser.js",
+    )
     # A browser hashes a script after it has turned its line ends into line feeds.
     sources = [file.read_bytes().replace(b"\r\n", b"\n") for file in files]
-    hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(one).digest()).decode()}'" for one in sources)
+    hashes = " ".join(
+        f"'sha256-{base64.b64encode(hashlib.sha256(one).digest()).decode()}'" for one in sources
+    )
     policy = f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data: blob:"
     return b"".join(b"<script>%b</script>\n" % source for source in sources) + b"</body></html>\n", policy

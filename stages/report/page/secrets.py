@@ -7,7 +7,9 @@ from typing import Any
 HIDDEN = "(hidden)"
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API)?KEY)($|_)")
 _SHORTEST = 8  # a shorter value would be found in harmless text
-_URL_SECRETS = re.compile(r"(?<=://)[^\s/@]+@|(?<=[?&])(?:[\w-]*(?:sig|token|key|secret|credential)[\w-]*)=[^\s&'\"]+", re.I)
+_URL_SECRETS = re.compile(
+    r"(?<=://)[^\s/@]+@|(?<=[?&])(?:[\w-]*(?:sig|token|key|secret|credential)[\w-]*)=[^\s&'\"]+", re.I
+)
 # Settings whose values are free text for a shell or a scheduler.
 _OPAQUE = re.compile(r"\.(env\.|slurm\.(setup|options))")
 
@@ -16,7 +18,9 @@ class Scrubber:
     def __init__(self, settings: dict[str, Any]) -> None:
         named = {value for key, value in settings.items() if key.endswith(".api_key_env")}
         values = {
-            value.strip() for name, value in os.environ.items() if name in named or _SECRET_NAME.search(name.upper())
+            value.strip()
+            for name, value in os.environ.items()
+            if name in named or _SECRET_NAME.search(name.upper())
         }
         self._secrets = sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
 

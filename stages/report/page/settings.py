@@ -43,11 +43,17 @@ def compare(runs: Sequence[Run]) -> list[Setting]:
     for key in sorted(keys, key=lambda key: sections.index(key.partition(".")[0])):
         texts = [_text(run, config.get(key)) for run, config in zip(runs, configs, strict=True)]
         digests = [_digest(run, config.get(key)) for run, config in zip(runs, configs, strict=True)]
-        shown = [scrubber.setting(key, text)[:_LONGEST] if text else "" for scrubber, text in zip(scrubbers, texts, strict=True)]
+        shown = [
+            scrubber.setting(key, text)[:_LONGEST] if text else ""
+            for scrubber, text in zip(scrubbers, texts, strict=True)
+        ]
         # One name can stand for a file that was edited between two runs.
         is_edited = len(set(texts)) < len(set(zip(texts, digests, strict=True)))
         if is_edited:
-            shown = [f"{text} (content {digest[:8]})" if digest else text for text, digest in zip(shown, digests, strict=True)]
+            shown = [
+                f"{text} (content {digest[:8]})" if digest else text
+                for text, digest in zip(shown, digests, strict=True)
+            ]
         found.append(Setting(key, shown, is_edited or len(set(texts)) > 1, key in written))
     return found
 

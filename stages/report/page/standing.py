@@ -20,7 +20,9 @@ def standing(plan: Plan, *, is_running: bool = False, error: str | None = None) 
     found = [(task, activity) for task in waiting if (activity := read_activity(plan.run.store, task))]
     if any(activity.is_alive for _, activity in found) and error is None:
         return Standing("running")
-    errors = [f"{task.step.title}: {activity.error}" for task, activity in found if activity.state == "failed"]
+    errors = [
+        f"{task.step.title}: {activity.error}" for task, activity in found if activity.state == "failed"
+    ]
     if errors or error:
         return Standing("failed", errors or [str(error)])
     return Standing("unfinished" if waiting else "done")
