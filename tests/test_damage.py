@@ -54,6 +54,7 @@ def test_each_kind_of_file_is_found_and_made_again_alone(project, baton, monkeyp
     baton.run(*options)
     expected = digests(baton.plan())
     kinds = sorted({kind_of(file, run) for file in run.rglob("*") if file.is_file() and file.stat().st_size})
+    kinds.remove("report.html")  # no step reads it
     assert len(kinds) > 24
     for kind in kinds:
         plan = baton.plan()

@@ -62,11 +62,11 @@ def policy_of_run(source: str) -> tuple[Location, tuple[str, Pin] | None]:
         raise InputError(
             f"{run_dir} is not finished, so its best policy may change. Finish it, or name RUN@N"
         )
-    version = policy_version(plan, source[len(run_dir) + 1 :]) if source != run_dir else config.iterations
+    version = policy_version(plan, source[len(run_dir) + 1 :]) if source != run_dir else plan.iterations
     if version == 0:
         raise InputError(f"{source} is the model that the run started from; name that: {config.model}")
-    if version > config.iterations:
-        raise InputError(f"{run_dir} has no policy {version}; its last is {config.iterations}")
+    if version > plan.iterations:
+        raise InputError(f"{run_dir} has no policy {version}; its last is {plan.iterations}")
     # Never an earlier one in its place: the name would change its meaning as that run goes on.
     if (trained := plan.done.get(f"train/{version - 1}")) is None:
         raise InputError(f"{run_dir} has not made policy {version} yet. Finish it, or name one as RUN@N")

@@ -55,8 +55,8 @@ class Group:
 
 
 def rounds(plan: Plan, held_out: bool) -> list[Round]:
-    config, done, found = plan.run.config, plan.done, []
-    for index in range(config.iterations + held_out):
+    done, found = plan.done, []
+    for index in range(plan.iterations + held_out):
         validated = done.get(f"validate/{index}") if held_out else None
         # A loss is measured on the same responses for every policy.
         name = f"{'eval-' * held_out}{{}}/{0 if validated else index}".format

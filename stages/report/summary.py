@@ -16,8 +16,9 @@ from stages.core.plan import Plan
 from stages.core.prompt_order import read_pace
 from stages.core.results import evaluations
 from stages.core.tables import PROMPTS, ROLLOUTS, built_table, index_by
-from stages.report.lines import number, with_interval
-from stages.report.terminal_tables import evaluation_table
+from stages.report.lines import number, printable, with_interval
+from stages.report.page.stamp import report_file
+from stages.report.terminal_tables import evaluation_table, print_table
 
 _SAMPLES = 4
 _SAMPLE_CHARACTERS = 300
@@ -51,16 +52,18 @@ def print_summary(plan: Plan, console: Console) -> None:
     lines = []
     if figures := evaluations(plan):
         console.print()
-        console.print(evaluation_table(figures))
+        print_table(evaluation_table(figures), console)
         for table in _reasoning_tables(figures[-1]):
             console.print()
-            console.print(table)
+            print_table(table, console)
         if "scorers" in figures[0]:
             lines += ["", *_scorer_lines(plan, figures[0], figures[-1])]
     if config.data.has_held_out and config.generate and not config.evaluates_by_loss:
-        lines += _sample_lines(plan, config.iterations if config.train else 0)
+        lines += _sample_lines(plan, plan.iterations if config.train else 0)
     pace = read_pace(plan.run.store, plan.done["prepare/train"])
-    if config.iterations < pace.iterations:
+    if plan.stopped:
+        lines += ["", plan.stopped]
+    elif config.iterations < pace.iterations:
         lines += [
             "",
             f"warning: the data was prepared for {pace.iterations} iterations, so this run used "
@@ -68,7 +71,7 @@ def print_summary(plan: Plan, console: Console) -> None:
         ]
     run_dir = shlex.quote(str(root))
     if config.train:
-        policy = root / plan.done[f"train/{config.iterations - 1}"].prefix / "policy"
+        policy = root / plan.done[f"train/{plan.iterations - 1}"].prefix / "policy"
         lines += [
             "",
             f"The {'adapter' if config.train.lora else 'model'} is in {policy}",
@@ -78,7 +81,9 @@ def print_summary(plan: Plan, console: Console) -> None:
     else:
         what = built_table(config.material).name if config.build else "scores" if config.score else "rollouts"
         lines += ["", f"To read the results: baton export {run_dir} {what} --to {what}.jsonl"]
-    console.print("\n".join(lines), markup=False, emoji=False, soft_wrap=True)
+    report = report_file(plan)
+    lines.append(f"The report is {report}" if report.exists() else f"For a report: baton report {run_dir}")
+    console.print(Text(printable("\n".join(lines))), soft_wrap=True)
 
 
 def _scorer_lines(plan: Plan, first: dict[str, Any], last: dict[str, Any]) -> list[str]:

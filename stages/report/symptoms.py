@@ -111,7 +111,7 @@ def group_symptoms(iteration: int, groups: dict[str, Any], *, of_pairs: bool = F
             "A tie tells no response from another: use a finer reward, more samples, or prompts that "
             "the policy gets right only sometimes.",
         )
-    if (share := longer_wins(groups, at_least=True)) is not None and max(share, 1 - share) >= LENGTH_SHARE:
+    if (share := longer_wins(groups)) is not None and max(share, 1 - share) >= LENGTH_SHARE:
         yield Symptom(
             "reward tracks length",
             where,
@@ -122,11 +122,11 @@ def group_symptoms(iteration: int, groups: dict[str, Any], *, of_pairs: bool = F
         )
 
 
-def longer_wins(groups: dict[str, Any], *, at_least: bool = False) -> float | None:
-    """By characters or by tokens, whichever the reward follows more closely."""
+def longer_wins(groups: dict[str, Any]) -> float | None:
+    """By characters or by tokens, whichever the reward follows more closely. None if too few differ."""
     shares = [
         tally["longer_wins"]
         for tally in groups["length"].values()
-        if not at_least or (tally["prompts"] >= LENGTH_PROMPTS and tally["comparisons"] >= LENGTH_COMPARISONS)
+        if tally["prompts"] >= LENGTH_PROMPTS and tally["comparisons"] >= LENGTH_COMPARISONS
     ]
     return max(shares, key=lambda share: abs(share - 0.5), default=None)

@@ -35,17 +35,17 @@ def evaluation_table(figures: list[dict[str, Any]]) -> Table:
 
 
 def print_table(table: Table, console: Console) -> None:
-    """A long table is only padded, never wrapped: rich takes a second to lay out a thousand rows."""
-    if table.row_count <= _LAID_OUT_ROWS:
+    """Only padded, never wrapped, in a log or if it is long: rich takes a second for a thousand rows."""
+    if console.is_terminal and table.row_count <= _LAID_OUT_ROWS:
         console.print(table)
         return
 
     @cache
-    def rendered(markup: str) -> tuple[list[Segment], int]:
-        text = console.render_str(markup, highlight=False)
+    def rendered(cell: str, is_markup: bool) -> tuple[list[Segment], int]:
+        text = console.render_str(cell, highlight=False, markup=is_markup, emoji=False)
         return list(text.render(console)), text.cell_len
 
-    columns = [[rendered(str(cell)) for cell in (column.header, *column.cells)] for column in table.columns]
+    columns = [[rendered(str(cell), isinstance(cell, str)) for cell in (column.header, *column.cells)] for column in table.columns]
     widths = [max(length for _, length in column) for column in columns]
     segments = []
     for row in zip(*columns, strict=True):

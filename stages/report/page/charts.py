@@ -31,6 +31,7 @@ class Chart:
     is_share: bool = False
     kind: str = "lines"  # or path (in the order of the points), stack or bars
     baseline: float | None = None
+    from_zero: bool = False
 
     def __post_init__(self) -> None:
         self.series = [series for series in self.series if series.points]
@@ -78,13 +79,13 @@ def _held_out(history: History) -> Iterator[Chart]:
     ]
     yield Chart(
         "Reward against KL",
-        "What the held-out reward cost in distance from policy 0.",
+        "What the reward cost in distance from policy 0.",
         "KL, nats per response",
         [Series("", path if len(path) > 1 else [])],
         kind="path",
     )
     wins = [_banded("", rows, "win_rate")]
-    note = "How often a response beats policy 0's to the same prompt."
+    note = "How often it beats policy 0 on the same prompt."
     yield Chart("Wins against policy 0", note, "policy", wins, is_share=True, baseline=0.5)
     yield Chart("Held-out loss", band, "policy", [_banded("", rows, "loss")])
     yield Chart("Held-out accuracy", band, "policy", [_banded("", rows, "accuracy")], is_share=True)
@@ -92,7 +93,7 @@ def _held_out(history: History) -> Iterator[Chart]:
         _banded(name, [(policy, figures.get(side, {})) for policy, figures in rows], "auc")
         for name, side in (("PRM", "steps"), ("position alone", "position_baseline"))
     ]
-    yield Chart("Step AUC", "The chance that a good step outscores a bad one.", "policy", sides, baseline=0.5)
+    yield Chart("Step AUC", "How often a good step outscores a bad one.", "policy", sides, baseline=0.5)
     if rows:
         yield _selection(rows[-1][1])
 
@@ -107,7 +108,7 @@ def _selection(figures: Row) -> Chart:
         )
         for (method, scorer), own in groupby(figures.get("selection", ()), itemgetter("method", "scorer"))
     ]
-    note = "The last policy's right answers, when one of N responses is picked."
+    note = "Of the last policy, picking one of N responses."
     return Chart("Right of N", note, "N", [one for one in series if len(one.points) > 1], is_share=True)
 
 
@@ -153,6 +154,7 @@ def _samples(history: History) -> Iterator[Chart]:
         "Mean tokens in a response.",
         _line("training", sorted(lengths.items())),
         _banded("held-out", held_out, "length_mean"),
+        from_zero=True,
     )
     yield chart(
         "Unfinished share",
@@ -163,7 +165,7 @@ def _samples(history: History) -> Iterator[Chart]:
     )
     yield chart(
         "Longer response wins",
-        "Of two responses to a prompt. At 50%, length does not matter.",
+        "Of two responses to a prompt; 50% is no bias.",
         _line("", ((index, longer_wins(own)) for index, own in groups)),
         is_share=True,
         baseline=0.5,
@@ -173,7 +175,7 @@ def _samples(history: History) -> Iterator[Chart]:
     ]
     yield chart(
         "Ties and duplicates",
-        "Prompts whose responses all tie, and samples that repeat another.",
+        "Prompts with one reward; samples that repeat.",
         _line("tied", tied),
         _line("duplicates", summarised("generate", itemgetter("duplicate_share"))),
         is_share=True,
@@ -201,7 +203,7 @@ def _drops(history: History) -> Iterator[Chart]:
                 counts = by_reason.setdefault(name, {})
                 counts[step.iteration] = counts.get(step.iteration, 0) + count
     points = [{"x": count, "y": name} for name, count in sorted(totals.items(), key=itemgetter(1))]
-    note = "Rows and responses that a step left out, over the whole run."
+    note = "Rows and responses left out, in the whole run."
     yield Chart("Drops by reason", note, "count", [Series("", points)], SAMPLES, kind="bars")
     if len(history.rounds) > 1:
         shown = [one.index for one in spaced(history.rounds, CHARTED)]
@@ -218,13 +220,13 @@ _LOGGED = (
     ("Loss", "Of each optimizer step's batch.", False, ("loss",)),
     (
         "Accuracy",
-        "Pairs ranked rightly, or tokens or steps predicted rightly.",
+        "Of pairs ranked, or of tokens or steps predicted.",
         True,
         ("rewards/accuracies", "accuracy", "mean_token_accuracy"),
     ),
     (
         "Margin",
-        "The chosen response's reward above the rejected one's.",
+        "The model's reward for chosen, less rejected.",
         False,
         ("rewards/margins", "margin"),
     ),
@@ -249,5 +251,5 @@ def _training(history: History) -> Iterator[Chart]:
     if history.config.staleness:  # the check runs only while the trainer holds the policy that sampled
         logged = {round(row["iteration"]): row.get("sampling/gap_mean") for row in history.steps}
         series.append(_line("mean, with staleness", logged.items()))
-    note = "How far their log-probs for the same token lie apart."
-    yield Chart("Sampler-trainer gap", note, "iteration", series, TRAINING)
+    note = "Between their log-probs for the same token."
+    yield Chart("Sampler-trainer gap", note, "iteration", series, TRAINING, from_zero=True)

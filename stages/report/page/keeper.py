@@ -11,33 +11,32 @@ from stages.core.plan import Plan
 from stages.core.remote import StoreUnavailable
 from stages.core.step import Step
 from stages.report.page.stamp import is_outdated, report_file, stamp
-from stages.report.page.standing import Standing, standing
+from stages.report.page.standing import Standing, closing_kind, standing
 from stages.report.symptoms import CUT_OFF, Symptom, Watch
 
 if TYPE_CHECKING:
     from stages.report.page.reading import Reader
 
-# After a refresh, the next waits this many times as long as it took: so they take under 1% of a run.
+# A refresh earns a rest this many times as long as it took, so that they take at most 1% of a long run.
 _REST = 100
+_CREDIT_SECONDS = 60  # of rest that can be put off, so that a few quick iterations each get theirs
 
 
 class PageKeeper:
     def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
         self.plan, self.say = plan, say
         config = plan.run.config
-        self._last_kind = (
-            "train" if config.train else "build" if config.build else "score" if config.score else "generate"
-        )
+        self._last_kind = closing_kind(config)
         self._watch: Watch | None = None
         # The score stage has a warning of its own for this.
         self._said = {CUT_OFF} if config.score and config.score.unfinished == "keep" else set()
         self._reader: Reader | None = None
         self._has_worked = self._is_due = False
-        self._rests_until = 0.0
+        self._rested_at = 0.0
 
     def running(self, step: Step, activity: Activity | None) -> None:
         """The page is written now, while a worker is busy, and not between two steps."""
-        if self._is_due and time.monotonic() >= self._rests_until:
+        if self._is_due and time.monotonic() + _CREDIT_SECONDS >= self._rested_at:
             self._refresh(standing(self.plan, is_running=True))
 
     def finished(self, step: Step, manifest: Manifest) -> None:
@@ -88,6 +87,6 @@ class PageKeeper:
                 self._warn(history.sampled_symptoms())
             file.write(render.render([history], stamp(self.plan, now.state)))
         finally:
-            self._rests_until = time.monotonic() + _REST * (time.monotonic() - started)
+            self._rested_at = max(self._rested_at, started) + _REST * (time.monotonic() - started)
         if is_first and now.state == "running":
             self.say(f"The report is refreshed as the run goes: {file}")

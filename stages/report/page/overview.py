@@ -9,6 +9,7 @@ from stages.core.tables import Row
 from stages.report.lines import describe_fork
 from stages.report.page.cards import cut
 from stages.report.page.history import History
+from stages.report.page.standing import closing_kind
 from stages.report.page.timeline import duration
 
 _MESSAGE_CHARACTERS = 1500
@@ -36,9 +37,7 @@ def figure(value: float, sign: str = "") -> str:
 def overview(history: History) -> Row:
     config, fork = history.config, history.plan.run.fork
     model = PurePosixPath(config.model).name if config.model.startswith("/") else config.model
-    last_kind = (
-        "train" if config.train else "build" if config.build else "score" if config.score else "generate"
-    )
+    last_kind = closing_kind(config)
     facts = [
         config.train.algorithm if config.train else "no training",
         history.scrubber.message(model),
@@ -52,6 +51,7 @@ def overview(history: History) -> Row:
         "state": history.standing.state,
         "facts": facts,
         "verdict": _verdict(history),
+        "stopped": history.plan.stopped,
         "tiles": list(_tiles(history)),
         "alerts": list(_alerts(history)),
         "left_out": history.left_out,

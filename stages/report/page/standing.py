@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from stages.core.activity import read_activity
+from stages.core.config import Config
 from stages.core.plan import Plan
 
 
@@ -14,7 +15,7 @@ class Standing:
 
 def standing(plan: Plan, *, is_running: bool = False, error: str | None = None) -> Standing:
     """Only a step whose inputs exist can be running or have failed, so few files are looked at."""
-    waiting = [task for name, task in plan.tasks.items() if name not in plan.done]
+    waiting = [plan.task(name) for name in plan.keys if name not in plan.done]
     if is_running and waiting:
         return Standing("running")
     found = [(task, activity) for task in waiting if (activity := read_activity(plan.run.store, task))]
@@ -26,3 +27,8 @@ def standing(plan: Plan, *, is_running: bool = False, error: str | None = None) 
     if errors or error:
         return Standing("failed", errors or [str(error)])
     return Standing("unfinished" if waiting else "done")
+
+
+def closing_kind(config: Config) -> str:
+    """Of the step that ends an iteration."""
+    return "train" if config.train else "build" if config.build else "score" if config.score else "generate"

@@ -40,6 +40,9 @@ function plot(place, traces, more) {
   Plotly.react(place, traces, layout(more), { displayModeBar: false, responsive: true, showTips: false });
 }
 
+// In one run, blue is for held-out figures and orange for those of training.
+const isOfTraining = (chart) => chart.section !== "Held-out";
+
 // With several runs the colour is the run's, and the dash tells its series apart.
 function styled(chart) {
   const names = [...new Set(chart.series.map((series) => series.name))];
@@ -47,7 +50,7 @@ function styled(chart) {
     const at = names.indexOf(series.name);
     return {
       ...series,
-      colour: runColour(several ? series.run : series.name === "held-out" ? 1 : at),
+      colour: runColour(several ? series.run : { "held-out": 0, training: 1 }[series.name] ?? at + Number(isOfTraining(chart))),
       dash: DASHES[several ? at % DASHES.length : 0],
       title: [several ? data.runs[series.run] : "", series.name].filter(Boolean).join(": "),
     };
@@ -119,7 +122,7 @@ function drawLines(place, chart, every) {
   plot(place, [...bands.map(band), ...every.map((series) => line(chart, series))], {
     barmode: "stack",
     xaxis: axis({ title: { text: chart.x, standoff: 6, font: { size: 11 } }, showgrid: false, ...whole }),
-    yaxis: axis(chart.is_share ? { tickformat: ".0%", range: [-0.04, 1.04], dtick: 0.25 } : { nticks: 6 }),
+    yaxis: axis(chart.is_share ? { tickformat: ".0%", range: [-0.04, 1.04], dtick: 0.25 } : { nticks: 6, rangemode: chart.from_zero ? "tozero" : "normal" }),
     shapes: chart.baseline == null ? [] : [{ ...baseline, line: { color: themed("--muted"), width: 1, dash: "dot" } }],
   });
 }
