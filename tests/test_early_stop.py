@@ -84,7 +84,9 @@ def test_a_rule_can_be_lifted_or_added_and_gc_keeps_what_lies_beyond_it(simulate
 
 
 def test_the_commands_take_the_policy_that_a_run_stopped_at_as_its_last(project, baton):
-    output = baton.run(*HELD_OUT, "iterations=4", "data.prompts_per_iteration=4", "early_stop.target_reward=-1")
+    output = baton.run(
+        *HELD_OUT, "iterations=4", "data.prompts_per_iteration=4", "early_stop.target_reward=-1"
+    )
     said = "Stopped early at policy 1"
     assert said in output and "train/1" not in baton.made
     assert said in baton("status", "run") and said in baton("run", "run", "--dry-run")
@@ -93,7 +95,9 @@ def test_the_commands_take_the_policy_that_a_run_stopped_at_as_its_last(project,
     baton("export", "run", "model", "--to", "out")
     last = (policy_folder(baton.plan(), 1) / "model.safetensors").read_bytes()
     assert (project.folder / "out/model.safetensors").read_bytes() == last
-    assert (policy_folder(project.plan("model=run", "run_dir=next"), 0) / "model.safetensors").read_bytes() == last
+    assert (
+        policy_folder(project.plan("model=run", "run_dir=next"), 0) / "model.safetensors"
+    ).read_bytes() == last
     assert "Stopped early at policy 2" in baton("fork", "run", "fork", "--iteration", 1)
 
 

@@ -23,7 +23,9 @@ def find_stop(config: Config, evaluations: Iterable[dict[str, Any]], first: int)
         if rules.max_kl and kl is not None and kl > rules.max_kl:
             why = f"its held-out KL is {kl:.4g}, above early_stop.max_kl = {rules.max_kl:g}"
         elif rules.target_reward is not None and value is not None and value >= rules.target_reward:
-            why = f"its held-out reward is {value:.4g}, and early_stop.target_reward = {rules.target_reward:g}"
+            why = (
+                f"its held-out reward is {value:.4g}, and early_stop.target_reward = {rules.target_reward:g}"
+            )
         elif rules.patience and best and waited >= rules.patience:
             why = (
                 f"policy {best['policy']} still has the best held-out {what}, "

@@ -98,12 +98,11 @@ def annotate(store: Store, round_: Round, groups: list[Group], most_shards: int 
     responses = {row["sample_id"]: row for group in groups for row in group.responses}
 
     def rows(manifest: Manifest | None, table: Table, column: str, wanted: Collection[str]) -> Iterator[Row]:
-        for name in _own_shards(manifest, table)[:most_shards] if manifest else ():
+        for name in own_shards(manifest, table)[:most_shards] if manifest else ():
             assert manifest is not None
             shard = read_shard(store, manifest, name)
-            for at, value in enumerate(shard[column].to_pylist()):
-                if value in wanted:
-                    yield shard.slice(at, 1).to_pylist()[0]
+            if places := [at for at, value in enumerate(shard[column].to_pylist()) if value in wanted]:
+                yield from (row for row in shard[places[0] : places[-1] + 1].to_pylist() if row[column] in wanted)
 
     for pair in rows(round_.built, PAIRS, "chosen_id", responses):
         by_prompt[pair["prompt_id"]].pairs.append(pair)
@@ -121,7 +120,7 @@ def annotate(store: Store, round_: Round, groups: list[Group], most_shards: int 
             }
 
 
-def _own_shards(manifest: Manifest, table: Table) -> list[str]:
+def own_shards(manifest: Manifest, table: Table) -> list[str]:
     """With build.history=all, the rows of earlier iterations come first."""
     summary, names = manifest.summary, table.file_names(manifest)
     if "shard_rows" in summary and f"new_{table.name}" in summary:

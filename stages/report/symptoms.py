@@ -83,11 +83,11 @@ def _lies_below(interval: list[float], other: list[float], sign: int) -> bool:
 
 def sampling_symptoms(iteration: int, summary: dict[str, Any], settings: dict[str, Any]) -> Iterator[Symptom]:
     where, size = f"in iteration {iteration}", settings["samples_per_prompt"]
-    if summary["unfinished_share"] > MOST:
+    if (share := summary["unfinished_share"]) > MOST:
         yield Symptom(
             CUT_OFF,
             where,
-            f"{summary['unfinished_share']:.0%} reached generate.max_new_tokens = {settings['max_new_tokens']}",
+            f"{share:.0%} reached generate.max_new_tokens = {settings['max_new_tokens']}",
             "Unless that is meant, raise it; score.unfinished says how they are scored.",
         )
     # A prompt's first sample cannot be a repeat.

@@ -45,7 +45,10 @@ def print_table(table: Table, console: Console) -> None:
         text = console.render_str(cell, highlight=False, markup=is_markup, emoji=False)
         return list(text.render(console)), text.cell_len
 
-    columns = [[rendered(str(cell), isinstance(cell, str)) for cell in (column.header, *column.cells)] for column in table.columns]
+    columns = [
+        [rendered(str(cell), isinstance(cell, str)) for cell in (column.header, *column.cells)]
+        for column in table.columns
+    ]
     widths = [max(length for _, length in column) for column in columns]
     segments = []
     for row in zip(*columns, strict=True):

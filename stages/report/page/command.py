@@ -18,10 +18,8 @@ _COMPARISON = "comparison.html"
 def write_report(plans: Sequence[Plan], to: Path | None) -> str:
     """Return a line that says what was written."""
     plans = list({str(plan.run.store.root): plan for plan in plans}.values())
-    if to is None and len(plans) == 1:
-        file = report_file(plans[0])
-    else:
-        file = Location.parse(str(to or _COMPARISON))
+    is_own = to is None and len(plans) == 1
+    file = report_file(plans[0]) if is_own else Location.parse(str(to or _COMPARISON))
     if not file.name.lower().endswith((".html", ".htm")):
         raise InputError(f"{to}: the name must end in .html.")
     histories = []

@@ -5,10 +5,10 @@ from typing import Any
 
 from stages.core.manifest import Manifest
 from stages.core.results import evaluations
-from stages.core.tables import ROLLOUTS, Row
-from stages.report.page.reading import CHARTED, Reader, averaged, spaced
+from stages.core.tables import DROPPED, PAIRS, ROLLOUTS, SELECTED, STEPS, Row
+from stages.report.page.reading import BUILT_SHARDS, CHARTED, Reader, averaged, spaced
 from stages.report.page.standing import Standing
-from stages.report.samples import rounds
+from stages.report.samples import own_shards, rounds
 from stages.report.symptoms import CUT_OFF_TOPIC, Symptom, Watch, group_symptoms
 
 _STEP_POINTS = 600
@@ -118,9 +118,14 @@ class History:
                 whole = sum(one.round.sampled.rows.kept for one in excerpts)
                 kind = "held-out" if what == "policies" else "training"
                 self.left_out.append(
-                    f"The browser has {shown:,} of the {whole:,} {kind} responses of the {what} that were read."
+                    f"The browser has {shown:,} of the {whole:,} {kind} responses of the {what} read."
                 )
         if any(len(ROLLOUTS.file_names(one.round.sampled)) > 1 for one in self.excerpts):
             self.left_out.append(
-                "Figures that no manifest holds, such as each scorer's mean in training, are of each iteration's first shard."
+                "Each scorer's mean in training, and any other figure that no manifest holds, "
+                "is of each iteration's first shard."
             )
+        built = (one.round.built for one in self.excerpts if one.round.built)
+        tables = (PAIRS, SELECTED, STEPS, DROPPED)
+        if any(len(own_shards(made, table)) > BUILT_SHARDS for made in built for table in tables):
+            self.left_out.append("Only the start of what was built was read, so a pair may show as no pair.")

@@ -69,7 +69,8 @@ def _verdict(history: History) -> str:
     if first is last or key not in first:
         return f"The held-out {name} of policy {last['policy']} is {figure(last[key])}."
     moved = "rose" if last[key] > first[key] else "fell" if last[key] < first[key] else "went"
-    text = f"The held-out {name} {moved} from {figure(first[key])} to {figure(last[key])} by policy {last['policy']}"
+    span = f"from {figure(first[key])} to {figure(last[key])}"
+    text = f"The held-out {name} {moved} {span} by policy {last['policy']}"
     if bounds := last.get("reward_change_interval"):
         text += ", which is within the noise" if bounds[0] <= 0 <= bounds[1] else ""
     best = policies_by_merit(history.plan)[:1]

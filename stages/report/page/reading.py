@@ -34,7 +34,7 @@ PROMPTS_SHOWN = 64  # of each of those
 _ROUND_CHARACTERS = 120_000
 _ROUNDS_BYTES = 128 << 20
 _PROMPT_SHARDS, _PROMPT_BYTES = 32, 64 << 20
-_BUILT_SHARDS = 16
+BUILT_SHARDS = 16
 _POINTS_KEPT = 256  # of an iteration's optimizer steps
 
 
@@ -124,7 +124,7 @@ class Reader:
         # Ids are hashes, so every iteration picks a recurring prompt again, and none for its looks.
         ordered = groups if round_.held_out else sorted(groups, key=lambda group: group.prompt_id)
         picked = sorted(ordered, key=lambda group: group.prompt_id not in texts)[:PROMPTS_SHOWN]
-        annotate(self._store, round_, picked, _BUILT_SHARDS)
+        annotate(self._store, round_, picked, BUILT_SHARDS)
         room = _ROUND_CHARACTERS
         for group in picked:
             column, at = texts.get(group.prompt_id, (None, 0))

@@ -7,8 +7,11 @@ from typing import Any
 HIDDEN = "(hidden)"
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API)?KEY)($|_)")
 _SHORTEST = 8  # a shorter value would be found in harmless text
-_URL_SECRETS = re.compile(
-    r"(?<=://)[^\s/@]+@|(?<=[?&])(?:[\w-]*(?:sig|token|key|secret|credential)[\w-]*)=[^\s&'\"]+", re.I
+_CREDENTIALS = re.compile(
+    r"(?<=://)[^\s/@]+(?=@)"  # a URL's user and password
+    r"|(?<=[?&])[\w-]{0,40}(?:sig|token|key|secret|credential)[\w-]*=[^\s&'\"]+"  # a signed URL
+    r"|\b(?:hf_|sk-|Bearer )[\w.-]{20,}",  # a token, even if this shell does not have it
+    re.IGNORECASE,
 )
 # Settings whose values are free text for a shell or a scheduler.
 _OPAQUE = re.compile(r"\.(env\.|slurm\.(setup|options))")
@@ -30,8 +33,8 @@ class Scrubber:
         return text
 
     def message(self, text: str) -> str:
-        """An error or a setting, where a URL may carry its own credentials."""
-        return _URL_SECRETS.sub(HIDDEN, self.text(text)) if "://" in text else self.text(text)
+        """An error or a setting, which may also quote what only looks like a credential."""
+        return _CREDENTIALS.sub(HIDDEN, self.text(text))
 
     def setting(self, key: str, text: str) -> str:
         return HIDDEN if _OPAQUE.search(key) else self.message(text)

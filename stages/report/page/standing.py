@@ -15,9 +15,9 @@ class Standing:
 
 def standing(plan: Plan, *, is_running: bool = False, error: str | None = None) -> Standing:
     """Only a step whose inputs exist can be running or have failed, so few files are looked at."""
-    waiting = [plan.task(name) for name in plan.keys if name not in plan.done]
-    if is_running and waiting:
+    if is_running and len(plan.done) < len(plan.steps):
         return Standing("running")
+    waiting = [plan.task(name) for name in plan.keys if name not in plan.done]
     found = [(task, activity) for task in waiting if (activity := read_activity(plan.run.store, task))]
     if any(activity.is_alive for _, activity in found) and error is None:
         return Standing("running")
