@@ -156,7 +156,9 @@ def test_a_bad_target_is_refused(project, baton, watched):
 
 def test_a_failed_run_says_why_and_no_secret_reaches_the_page(project, baton, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_abcdefghij")
-    project.reward("raise KeyError('hf_abcdefghij at https://me:hunter2@host/x?sig=s3cr3t sk-0123456789klmnopqrstuvw')")
+    project.reward(
+        "raise KeyError('hf_abcdefghij at https://me:hunter2@host/x?sig=s3cr3t sk-0123456789klmnopqrstuvw')"
+    )
     project.write_rows("completions.jsonl", [{"prompt": "hf_abcdefghij", "completions": ["a hf_abcdefghij"]}])
     settings = ("score.env={PROXY: opensesame}", "launcher.slurm.setup='export A=swordfish'")
     with pytest.raises(StageError):

@@ -84,7 +84,9 @@ def test_what_is_sampled(baton, more, expected):
 @pytest.mark.parametrize("rule", ["keep", "drop"])
 def test_cut_off_responses_are_warned_of_once_however_they_are_scored(project, baton, rule):
     assert warned(baton, "train=null", f"score.unfinished={rule}") == [CUT_OFF]
-    assert page_of(project.folder / "run").markup.count('<p class="alert">') == 2  # the other is for no scripts
+    assert (
+        page_of(project.folder / "run").markup.count('<p class="alert">') == 2
+    )  # the other is for no scripts
 
 
 @pytest.mark.parametrize(("weight", "expected"), [(1, False), (-1, True)])

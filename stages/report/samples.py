@@ -43,7 +43,9 @@ class Round:
 
     @property
     def identity(self) -> tuple[str | None, ...]:
-        return tuple(made and made.prefix for made in (self.sampled, self.scored, self.built, self.validated))
+        return tuple(
+            made.prefix if made else None for made in (self.sampled, self.scored, self.built, self.validated)
+        )
 
 
 @dataclass
@@ -102,7 +104,9 @@ def annotate(store: Store, round_: Round, groups: list[Group], most_shards: int 
             assert manifest is not None
             shard = read_shard(store, manifest, name)
             if places := [at for at, value in enumerate(shard[column].to_pylist()) if value in wanted]:
-                yield from (row for row in shard[places[0] : places[-1] + 1].to_pylist() if row[column] in wanted)
+                yield from (
+                    row for row in shard[places[0] : places[-1] + 1].to_pylist() if row[column] in wanted
+                )
 
     for pair in rows(round_.built, PAIRS, "chosen_id", responses):
         by_prompt[pair["prompt_id"]].pairs.append(pair)

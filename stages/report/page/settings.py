@@ -54,14 +54,16 @@ def compare(runs: Sequence[Run]) -> list[Setting]:
                 f"{text} (content {digest[:8]})" if digest else text
                 for text, digest in zip(shown, digests, strict=True)
             ]
-        found.append(Setting(key, shown, is_edited or len(set(texts)) > 1, key in written))
+        # The defaults of a section or an algorithm that only some runs have would hide what matters.
+        compared = {text for text in texts if text or key in written}
+        found.append(Setting(key, shown, is_edited or len(compared) > 1, key in written))
     return found
 
 
 def _text(run: Run, value: Any) -> str:
     """Paths as the config wrote them, so that two copies of a project do not differ."""
     if isinstance(value, str) and value.isprintable():
-        return value.removeprefix(f"{run.written.folder}/")
+        return "." if value == run.written.folder else value.removeprefix(f"{run.written.folder}/")
     return "" if value is None else json.dumps(value, ensure_ascii=False)
 
 

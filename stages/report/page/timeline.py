@@ -44,7 +44,11 @@ def timeline(history: History) -> Row | None:
     notes += ["Steps inherited from the parent run are left out."] * (len(own) < len(history.made))
     notes += ["Pauses of over 5 minutes are cut out, at the dotted lines."] * bool(pauses)
     return {
-        "lanes": [[stage, f"{stage}  {duration(total)}"] for stage, total in totals.items() if total],
+        "lanes": [
+            [stage, f"{stage}  {duration(total)}", at]
+            for at, (stage, total) in enumerate(totals.items())
+            if total
+        ],
         "bars": bars,
         "pauses": pauses,
         "note": " ".join(notes),

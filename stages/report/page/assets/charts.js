@@ -167,7 +167,7 @@ function drawTimeline(place) {
   const { lanes, bars, pauses } = data.timelines[place.dataset.timeline];
   const end = Math.max(...bars.map((bar) => bar.start + bar.seconds));
   const [unit, size] = end > 7200 ? ["hours", 3600] : end > 180 ? ["minutes", 60] : ["seconds", 1];
-  const traces = lanes.map(([stage, title], at) => {
+  const traces = lanes.map(([stage, title, at]) => {
     const own = bars.filter((bar) => bar.stage === stage);
     const colours = own.map((bar) => runColour(at) + (bar.held_out ? "66" : "ff"));
     return {
@@ -181,6 +181,7 @@ function drawTimeline(place) {
       hoverinfo: "text",
     };
   });
+  place.style.height = `${70 + 24 * lanes.length}px`;
   const dotted = { color: themed("--muted"), width: 1, dash: "dot" };
   plot(place, traces, {
     barmode: "overlay",
