@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from stages.core.location import Location
 from stages.core.plan import Task
 from stages.core.processes import process_exists
+from stages.core.step_log import StepLogWriter
 from stages.core.store import Store
 from stages.core.working import work_done
 
@@ -56,6 +57,7 @@ class Heartbeat:
 
     def __init__(self, store: Store, task: Task) -> None:
         self.activity = Activity(key=task.key)
+        self.step_log: StepLogWriter | None = None
         self._store, self._task = store, task
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True)
@@ -67,6 +69,9 @@ class Heartbeat:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._stop.set()
         self._thread.join()
+        with contextlib.suppress(OSError):
+            if self.step_log:
+                self.step_log.close(is_committed=error is None)
         if isinstance(error, Exception):
             record_failure(self._store, self._task, str(error) or type(error).__name__)
         else:
@@ -77,6 +82,9 @@ class Heartbeat:
         while True:
             self.activity.heartbeat, self.activity.work = time.time(), work_done()
             _write(self._store, self._task, self.activity)
+            with contextlib.suppress(OSError):
+                if self.step_log:
+                    self.step_log.write()
             if self._stop.wait(_BEAT_SECONDS):
                 return
 

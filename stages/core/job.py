@@ -7,7 +7,7 @@ import shlex
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from stages.core.plan import Task
 from stages.core.run import Run
 from stages.core.saves import Saves
 from stages.core.selection import stage_flags
+from stages.core.step_log import Figures, StepLogWriter
 from stages.core.store import Draft, key_folder
 from stages.core.table_writer import TableWriter
 from stages.core.tables import Row, Table
@@ -76,6 +77,10 @@ class Job:
 
     def advance(self, count: int) -> None:
         self.heartbeat.activity.done += count
+
+    def publish(self, steps: Sequence[Figures]) -> None:
+        """Have each optimizer step's figures shown as they join this list, off the training thread."""
+        self.heartbeat.step_log = StepLogWriter(self.run.store, self.task, steps)
 
     def note(self, topic: str, message: str) -> None:
         self.notes[topic] = message

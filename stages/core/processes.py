@@ -22,7 +22,12 @@ from stages.core.errors import InputError
 RENDEZVOUS = "BATON_RENDEZVOUS"
 MEETING_PLACE = "BATON_MEETING_PLACE"  # a path on a disk that all of a worker's nodes share
 PARENT = "BATON_PARENT_PID"
-_NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+_NO_TELEMETRY = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_ERROR_REPORTING": "false",
+    "DO_NOT_TRACK": "1",
+}
 
 
 def disable_telemetry() -> None:

@@ -123,6 +123,7 @@ class TrainStage(Stage):
                 trainer.reset_optimizer()
             job.progress(0, total := trainer.steps_for(examples))
             snapshots = Snapshots(job, trainer)
+            job.publish(snapshots.metrics)
             steps = trainer.train(examples, iteration, snapshots.resume, snapshots.stop_if_asked)
             for figures in steps if examples else ():
                 snapshots.metrics.append(figures)

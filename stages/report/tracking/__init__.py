@@ -1,0 +1,1 @@
+"""A run's metrics as one file, and in wandb and TensorBoard."""

@@ -1,20 +1,67 @@
+"""Keeping the metrics file and the trackers up with a run."""
+
+import contextlib
+import importlib.util
+import time
 from collections.abc import Callable
 
 from stages.core.activity import Activity
+from stages.core.config.tracking import TrackConfig
+from stages.core.errors import missing_extra
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
 from stages.core.step import Step
+from stages.report.tracking.history import History
+from stages.report.tracking.ledger import Ledger
+from stages.report.tracking.metrics_file import MetricsFile
+from stages.report.tracking.tracker_process import REFRESH, RELOAD, TrackerProcess
+
+_POLL_SECONDS = 1.0
+
+
+def require_trackers(track: TrackConfig) -> None:
+    for name in track.trackers:
+        found = importlib.util.find_spec(name)
+        if found is None or found.origin is None:  # a folder of logs under that name is no library
+            raise missing_extra(name, f"track.{name}")
 
 
 class Tracking:
     def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
-        self.plan, self.say = plan, say
+        require_trackers(plan.run.config.track)
+        self._run, self._history = plan.run, History(plan)
+        self._file = MetricsFile(self._history)
+        self._trackers = [TrackerProcess(plan.run, name, say) for name in plan.run.config.track.trackers]
+        self._next_poll = 0.0
 
     def running(self, step: Step, activity: Activity | None) -> None:
-        pass
+        if time.monotonic() >= self._next_poll:
+            self._next_poll = time.monotonic() + _POLL_SECONDS
+            self._update(b"")
 
     def finished(self, step: Step, manifest: Manifest) -> None:
-        pass
+        self._update(RELOAD if manifest.attempt else REFRESH)
 
     def close(self) -> None:
-        pass
+        with contextlib.ExitStack() as ending:  # each part happens, even after a second Ctrl-C
+            for tracker in self._trackers:
+                ending.callback(tracker.kill)
+            try:
+                self._file.close()
+            finally:
+                self._finish_trackers()
+
+    def _update(self, news: bytes) -> None:
+        try:
+            self._file.update()
+        finally:
+            for tracker in self._trackers:
+                tracker.tell(news)
+
+    def _finish_trackers(self) -> None:
+        for tracker in self._trackers:
+            if not Ledger.read(self._run, tracker.name).has_all(self._history):
+                tracker.tell()
+            tracker.ask_to_finish()
+        for tracker in self._trackers:
+            tracker.wait()

@@ -1,0 +1,76 @@
+"""`metrics.jsonl`: added to as the run goes, and written anew when part of it no longer holds."""
+
+import contextlib
+
+from stages.core.errors import DamageError
+from stages.core.growing_file import GrowingFile
+from stages.core.hashing import digest_json
+from stages.report.tracking.history import History, kind_of
+
+METRICS_FILE = "metrics.jsonl"
+TRACKING_FOLDER = "tracking"
+
+
+class MetricsFile:
+    def __init__(self, history: History) -> None:
+        root = history.plan.run.store.root
+        self._history, self._file = history, GrowingFile(root / METRICS_FILE)
+        # It says what the file holds, so that a run with nothing to do reads no table. A killed command
+        # leaves none.
+        self._stamp = root / TRACKING_FOLDER / "metrics.stamp"
+        self._written = {name: made.prefix for name, made in history.finished().items()}
+        self._live: dict[str, list[str]] = {}  # the lines written so far of an unfinished step
+        self._is_right: bool | None = None  # whether the file holds just those two
+        self._is_stamped = True
+
+    def update(self) -> None:
+        if self._is_right is None:
+            self._is_right = self._stamp.read_if_present() == self._description()
+        was_right, self._is_right = self._is_right, False  # in case the write fails
+        if was_right and (lines := self._new_lines()) is not None:
+            self._unstamp(bool(lines))
+            self._file.append("".join(lines).encode())
+        else:
+            self._rewrite()
+        self._is_right = True
+
+    def close(self) -> None:
+        self.update()
+        in_order = [name for name in self._history.names if name in self._written]
+        if sorted(self._written, key=kind_of) != sorted(in_order, key=kind_of):
+            self._rewrite()  # an earlier policy was evaluated after a later one
+        self._file.flush()
+        if self._written and not self._live and not self._is_stamped:
+            self._stamp.write(self._description())
+
+    def _rewrite(self) -> None:
+        self._written, self._live = {}, {}
+        lines = self._new_lines() or []
+        if lines or self._file.file.exists():
+            self._unstamp(True)
+            self._file.replace("".join(lines).encode())
+
+    def _new_lines(self) -> list[str] | None:
+        """They count as written from here on. None if something that was written no longer holds."""
+        done, found = self._history.finished(), {}
+        if any(name not in done or done[name].prefix != prefix for name, prefix in self._written.items()):
+            return None
+        for name in [name for name in done if name not in self._written]:
+            with contextlib.suppress(DamageError):  # its lines come once it has been made again
+                found[name] = self._history.lines(name)
+                self._written[name] = done[name].prefix
+        earlier, unfinished = self._live, self._history.unfinished()
+        self._live = {unfinished[0].step.name: unfinished[1]} if unfinished and unfinished[1] else {}
+        found |= self._live
+        if any(found.get(name, [])[: len(lines)] != lines for name, lines in earlier.items()):
+            return None
+        return [line for name, lines in found.items() for line in lines[len(earlier.get(name, ())) :]]
+
+    def _unstamp(self, will_change: bool) -> None:
+        if will_change and self._is_stamped:
+            self._stamp.remove()
+            self._is_stamped = False
+
+    def _description(self) -> bytes:
+        size = self._file.file.size() if self._file.file.exists() else None
+        return digest_json([size, sorted(self._written.values())]).encode()

@@ -1,0 +1,67 @@
+"""One Weights & Biases run."""
+
+import os
+from pathlib import Path
+from typing import ClassVar
+
+import wandb
+
+from stages.core.run import Run
+from stages.core.tables import Row
+from stages.core.working_folder import working_folder
+from stages.report.public import public
+from stages.report.tracking.history import AXES
+from stages.report.tracking.ledger import Ledger, wandb_place
+
+# Left alone, the client also sends the host's name, the command line, git's state, the code and the console.
+_NOTHING_ELSE = {
+    "console": "off",
+    "host": "",
+    "disable_git": True,
+    "disable_code": True,
+    "save_code": False,
+    "disable_job_creation": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
+
+
+class WandbSink:
+    REWINDS: ClassVar[bool] = False
+
+    def __init__(self, run: Run, ledger: Ledger) -> None:
+        (folder := working_folder(run)).mkdir(parents=True, exist_ok=True)
+        self._run = wandb.init(
+            **wandb_place(run),
+            id=ledger.id,
+            name=os.environ.get("WANDB_NAME") or ledger.title(run),
+            resume="allow",
+            dir=folder,
+            config=public(run.config.model_dump(mode="json")),
+            allow_val_change=True,
+            settings=wandb.Settings(**_NOTHING_ELSE),
+        )
+        # wandb drops a row whose own step goes back, as a resumed trainer's would. So that only counts
+        # rows, on from the last command's even when offline, and each curve has an axis of its own.
+        self._row = max(self._run.step, ledger.rows)
+        for kind, axis in AXES.items():
+            self._run.define_metric(f"{kind}/{axis}", hidden=True)
+            self._run.define_metric(f"{kind}/*", step_metric=f"{kind}/{axis}")
+        self.address = self._run.url if not self._run.offline else f"offline, in {Path(self._run.dir).parent}"
+
+    def log(self, kind: str, position: int, figures: Row, samples: list[Row]) -> None:
+        row = {f"{kind}/{name}": value for name, value in {AXES[kind]: position, **figures}.items()}
+        if samples:
+            row[f"{kind}/responses"] = wandb.Table(
+                columns=[AXES[kind], *samples[0]], data=[[position, *one.values()] for one in samples]
+            )
+        self._run.log(row, step=self._row, commit=True)
+        self._row += 1
+
+    def flush(self) -> None:
+        """The client uploads by itself."""
+
+    def finish(self, *, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
