@@ -3,6 +3,7 @@
 Both start from Baton's policy 1, so that the policy has left its reference. The second step is off-policy.
 """
 
+import math
 import random
 
 import datasets
@@ -10,6 +11,7 @@ import pytest
 import transformers
 import trl
 
+from stages.report.export import export
 from tests.support import plain, tiny
 from tests.support.project import OFFLINE, policy_folder, rows, trainer_state
 
@@ -84,6 +86,28 @@ def test_dpo(project, settings):
     assert_same_steps(
         plan, trl.DPOTrainer(plain.load(policy_folder(plan, 1)), plain.load(project.model), **given)
     )
+
+
+@pytest.mark.parametrize("template", ["none", "auto"])
+def test_exported_pairs_train_in_trl_as_they_are(project, settings, tmp_path, template):
+    plan = project.run(f"data.chat_template={template}", until="build/0")
+    losses = []
+    for suffix, reader in (("jsonl", "json"), ("parquet", "parquet")):
+        export(plan, "pairs", file := tmp_path / f"pairs.{suffix}", None, None)
+        data = datasets.load_dataset(reader, data_files=str(file), split="train", cache_dir=str(tmp_path))
+        assert "margin" in data.column_names and isinstance(data[0]["chosen"], list) == (template == "auto")
+        trainer = trl.DPOTrainer(
+            plain.load(project.model),
+            plain.load(project.model),
+            args=trl.DPOConfig(**settings, per_device_train_batch_size=len(data)),
+            train_dataset=data,
+            processing_class=transformers.AutoTokenizer.from_pretrained(project.model),
+        )
+        prompts = {row["prompt_id"]: row["prompt_token_ids"] for row in rows(plan, "prompts")}
+        assert list(trainer.train_dataset["prompt_ids"]) == [prompts[one] for one in data["prompt_id"]]
+        trainer.train()
+        losses.append([row["loss"] for row in trainer.state.log_history[:2]])
+    assert losses[0] == losses[1] and losses[0][1] < losses[0][0] == pytest.approx(math.log(2), abs=1e-4)
 
 
 def test_reward_model(project, settings):

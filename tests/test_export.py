@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pyarrow.parquet as pq
 import pytest
@@ -20,6 +21,11 @@ COLUMNS = {
 }
 
 
+def unmarked(cell):
+    """As docs/exporting.md says."""
+    return re.sub(r"^'(?='*([=+\-@\t\r]|\s+=))", "", cell)
+
+
 def test_every_table_exports_in_every_format(project, tmp_path):
     plan = project.run("iterations=2")
     for what, columns in COLUMNS.items():
@@ -30,7 +36,9 @@ def test_every_table_exports_in_every_format(project, tmp_path):
         assert pq.read_table(tmp_path / "out.parquet").to_pylist() == lines
         with (tmp_path / "out.csv").open(newline="") as file:
             cells = list(csv.DictReader(file))
-        assert [row.get("completion") for row in cells] == [row.get("completion") for row in lines]
+        assert [unmarked(row.get("completion", "")) for row in cells] == [
+            row.get("completion", "") for row in lines
+        ]
     assert rows(plan, "pairs") == rows(plan, "pairs", 1) != rows(plan, "pairs", 0)
 
 
@@ -83,3 +91,19 @@ def test_columns_that_parquet_cannot_hold_are_exported_as_json(project, tmp_path
     export(project.run(until="prepare/train"), "prompts", tmp_path / "out.parquet", None, None)
     table = pq.read_table(tmp_path / "out.parquet").to_pydict()
     assert (table["meta"], table["x"]) == (["{}", "{}"], ["1", '"1"'])
+
+
+def test_text_that_a_spreadsheet_would_run_stays_text_in_a_csv_and_numbers_stay_numbers(project, tmp_path):
+    risky = ["=1+1", "+1", "-2+3", "@SUM(A1)", "\t=1", "\r=1", " \n=1+1", "'=1+1"]
+    plain = ["1=1", "'tis", " - a list", "007"]
+    data = [{"prompt": f"p{n}", "=note": text, "number": -n / 2} for n, text in enumerate(risky + plain)]
+    project.write_rows("train.jsonl", data)
+    plan = project.run(until="prepare/train")
+    export(plan, "prompts", tmp_path / "out.csv", None, None)
+    with (tmp_path / "out.csv").open(newline="") as file:
+        cells = {row["prompt"]: row for row in csv.DictReader(file)}
+    notes = [cells[row["prompt"]]["'=note"] for row in data]
+    assert notes == [f"'{text}" for text in risky] + plain
+    assert list(map(unmarked, notes)) == risky + plain
+    assert [float(cells[row["prompt"]]["number"]) for row in data] == [row["number"] for row in data]
+    assert {row["=note"] for row in rows(plan, "prompts")} == {*risky, *plain}

@@ -1,9 +1,9 @@
 """Writing a run's tables and models where the user asks."""
 
-import uuid
 from pathlib import Path
 
 from stages.core.errors import InputError, is_disk_full
+from stages.core.location import beside
 from stages.core.plan import Plan
 from stages.core.results import policy_version
 from stages.report.export_model import export_model
@@ -17,13 +17,15 @@ def export(
     """Return a line that says what was written."""
     if what not in (*TABLES, "model", "adapter"):
         raise InputError(f"Cannot export {what!r}. The choices are {', '.join(TABLES)}, adapter and model.")
+    if hub is not None and what in TABLES:
+        raise InputError(f"--hub uploads a model or an adapter, and {what} is a table. Nothing was written.")
     if iteration is not None and policy is not None:
         raise InputError("Give --iteration or --policy, not both.")
     version = None if policy is None else policy_version(plan, policy)
     try:
         if what not in TABLES:
             return export_model(
-                plan, what, target, iteration if version is None else version - 1, version == 0
+                plan, what, target, iteration if version is None else version - 1, version == 0, hub
             )
         return _export_table(plan, what, target, iteration, version)
     except OSError as error:
@@ -36,11 +38,7 @@ def _export_table(plan: Plan, what: str, target: Path, iteration: int | None, po
         raise InputError(f"{target}: the name must end in .jsonl, .parquet or .csv.")
     rows = stream_rows(plan, what, iteration, policy)
     file = target.expanduser()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
-    try:
+    with beside(file) as partial:
         count = write(rows, partial)
         partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
     return f"Wrote {count} rows to {target}"

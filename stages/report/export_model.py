@@ -16,9 +16,13 @@ from stages.core.run import Run
 from stages.core.sources import is_on_hub, model_files
 from stages.core.store import damaged
 from stages.report.export_rows import finished
+from stages.report.hub import Repository
+from stages.report.model_card import hub_base, model_card
 
 
-def export_model(plan: Plan, what: str, target: Path, iteration: int | None, is_initial: bool) -> str:
+def export_model(
+    plan: Plan, what: str, target: Path, iteration: int | None, is_initial: bool, hub: str | None
+) -> str:
     run, config = plan.run, plan.run.config
     trained = None if is_initial else finished(plan, "train", iteration)
     if trained:
@@ -28,8 +32,14 @@ def export_model(plan: Plan, what: str, target: Path, iteration: int | None, is_
         raise InputError("This policy has no adapter: that takes train.lora. Export its `model`.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is not an empty folder. Nothing was written.")
+    if hub is not None and what == "adapter" and hub_base(run) is None:
+        raise InputError(
+            "--hub: this adapter's base is not a model on the hub, so it could not be loaded from there. "
+            "Upload the `model`, which has the adapter merged in."
+        )
+    repository = None if hub is None else Repository(hub)
     target.parent.mkdir(parents=True, exist_ok=True)
-    remark = ""
+    version, remark = int(trained.name.rpartition("/")[2]) + 1 if trained else 0, ""
     # Made aside first, so that a failure leaves no half model under the asked name.
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
         made = _copy(run, trained, Path(scratch, "copy"))
@@ -41,9 +51,15 @@ def export_model(plan: Plan, what: str, target: Path, iteration: int | None, is_
                 run.policy_folder(None), adapter, made, config.interpreter("train"), config.trust_remote_code
             )
             remark = ", merged, in fp32"
+        card = model_card(plan, version, hub or target.resolve().name, is_adapter=what == "adapter")
+        (made / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
         made.replace(target)
-    version = int(trained.name.rpartition("/")[2]) + 1 if trained else 0
-    return f"Wrote policy {version} to {target}{remark}"
+    wrote = f"Wrote policy {version} to {target}{remark}"
+    if repository is None:
+        return wrote
+    return (
+        f"{wrote}\nUploaded it to {repository.upload(target, f'Upload policy {version}')}, which is private"
+    )
 
 
 def _copy(run: Run, trained: Manifest | None, copy: Path) -> Path:

@@ -1,5 +1,7 @@
 """Where a policy came from: each training step behind it, with its samples, scorers and settings."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +9,7 @@ from stages.core.errors import InputError
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
 from stages.core.results import policy_version
+from stages.core.run import Run
 from stages.core.store import CHECKPOINT
 from stages.report.lines import describe_fork
 
@@ -20,30 +23,35 @@ def lineage(plan: Plan, policy: str | None) -> dict[str, Any]:
             f"{plan.run.store.root} has no policy {version}; the last that it has made is {made}."
         )
     pin = plan.run.pins[config.model]
+    by_iteration: dict[int | None, list[Manifest]] = defaultdict(list)
+    for name in filter(plan.done.__contains__, plan.steps):
+        by_iteration[plan.steps[name].iteration].append(plan.done[name])
     return {
         "run_dir": str(plan.run.store.root),
         "policy": version,
         "model": {"source": config.model, "digest": pin.digest, "folder": pin.folder},
         "fork": fork and fork.model_dump(include={"parent", "iteration", "replay"}),
-        "iterations": [_iteration(plan, index) for index in range(version)],
+        "iterations": [_iteration(plan, index, by_iteration[index]) for index in range(version)],
     }
 
 
-def _iteration(plan: Plan, index: int) -> dict[str, Any]:
+def sources_by_digest(run: Run) -> dict[str, str]:
+    """Manifests know a model or a file by its digest alone."""
+    pins = (run.fork.pins if run.fork else {}) | run.pins
+    return {pin.digest: source for source, pin in reversed(pins.items())}
+
+
+def _iteration(plan: Plan, index: int, own: list[Manifest]) -> dict[str, Any]:
     name = f"train/{index}"
     trained = plan.done[name]
-    own = [
-        plan.done[step.name]
-        for step in plan.steps.values()
-        if step.iteration == index and step.name in plan.done
-    ]
     samples = next(made for made in own if made.name in (f"generate/{index}", f"slice/{index}"))
     prepared, fork = plan.run.store.find("prepare/train", samples.inputs["prompts"].key), plan.run.fork
-    data = prepared.settings["source"] if prepared else ""
-    pins = (fork.pins if fork else {}) | plan.run.pins
+    settings, sources = prepared.settings if prepared else {"source": ""}, sources_by_digest(plan.run)
+    digests = [settings["source"], *(settings[key] for key in settings if re.fullmatch(r"train\.\d+", key))]
+    first, *others = ({"source": sources.get(digest), "digest": digest} for digest in digests)
     return {
         "index": index,
-        "data": {"source": next((name for name in pins if pins[name].digest == data), None), "digest": data},
+        "data": first | ({"mixed_with": others} if others else {}),
         "policy": index + 1,
         "digest": trained.digest_of("policy/"),
         "path": str(plan.run.store.root / trained.prefix),
@@ -69,6 +77,12 @@ def _content(scorer: Manifest) -> str:
     return str(scorer.settings.get("source") or scorer.settings.get("model") or scorer.settings["kind"])
 
 
+def data_sources(iteration: dict[str, Any]) -> list[tuple[str, str]]:
+    """Each one's name and short digest."""
+    every = (iteration["data"], *iteration["data"].get("mixed_with", ()))
+    return [(one["source"] or "an earlier file", one["digest"][:12]) for one in every]
+
+
 def lineage_lines(found: dict[str, Any]) -> Iterator[str]:
     model, fork = found["model"], found["fork"]
     yield f"Policy {found['policy']} of {found['run_dir']}"
@@ -87,7 +101,7 @@ def lineage_lines(found: dict[str, Any]) -> Iterator[str]:
             f"{one['samples']} {origin}"
         ) + f" ({', '.join(remarks)})" * bool(remarks)
         now = {name: value for name, value in one["settings"].items() if name != "model" and value != []}
-        now["data"] = f"{one['data']['source'] or 'an earlier file'} ({one['data']['digest'][:12]})"
+        now["data"] = " + ".join(f"{source} ({digest})" for source, digest in data_sources(one))
         now |= {f"scorer {name}": content[:12] for name, content in one["scorers"].items()}
         changes = [f"{name} = {value}" for name, value in now.items() if earlier.get(name) != value]
         changes += [

@@ -21,6 +21,6 @@ def public_name(source: str) -> str:
     """A path or URL is cut to its last part, without any query. Hub names and other text stay whole."""
     if re.match(r"[\w+:-]+://", source):
         source = re.split(r"[?#]", source)[0]
-    elif not re.fullmatch(r"/[^\n]+", source):
+    elif not re.match(r"/[^/\n]+/", source):
         return source
     return source.rstrip("/").rpartition("/")[2]

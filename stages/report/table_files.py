@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,8 @@ from stages.core.tables import Row
 BATCH_ROWS = 4096
 # From a user's column of mixed types, of empty objects or of huge numbers.
 _UNFIT = (pa.ArrowException, OverflowError)
+# What a spreadsheet may run as a formula. Apostrophes before it count too, so that the marking can be undone.
+_FORMULA = re.compile(r"'*([=+\-@\t\r]|\s+=)")
 
 
 def write_json_lines(rows: Iterable[Row], file: Path) -> int:
@@ -37,10 +40,14 @@ def write_csv(rows: Iterable[Row], file: Path) -> int:
         nested = {name: json.dumps(value) for name, value in row.items() if isinstance(value, list | dict)}
         waiting.append(row | nested)
     with file.open("w", encoding="utf-8", errors="backslashreplace", newline="") as text:
-        writer = csv.DictWriter(text, list(names))
-        writer.writeheader()
-        writer.writerows(waiting)
+        writer = csv.writer(text)
+        writer.writerow(map(_as_text, names))
+        writer.writerows([_as_text(row.get(name)) for name in names] for row in waiting)
     return len(waiting)
+
+
+def _as_text(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def write_parquet(rows: Iterable[Row], file: Path) -> int:

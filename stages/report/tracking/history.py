@@ -43,10 +43,10 @@ class History:
         from stages.core.tables import METRICS  # a run with nothing to do needs no pyarrow
 
         step, made = self.plan.steps[name], self.plan.done[name]
-        figures = made.summary | {"seconds": made.seconds, "dropped": made.rows.dropped}
+        figures = made.summary | {"dropped": made.rows.dropped}
         if step.kind == "evaluate":
             return [_line("evaluate", {"policy": step.policy}, figures)]
-        place = {"iteration": step.iteration}
+        place, figures["seconds"] = {"iteration": step.iteration}, made.seconds
         if step.kind == "train":
             rows = enumerate(METRICS.stream(self.plan.run.store, made), self._steps_before(name) + 1)
             return [*(_step_line(step.iteration, *row) for row in rows), _line("update", place, figures)]
@@ -54,6 +54,8 @@ class History:
             figures |= {"samples": made.rows.kept, "length_mean": figures["tokens"] / made.rows.kept}
         elif step.kind == "score":
             figures["scorers"] = self._scorer_means(made)
+            scorers = (entry.name for entry in made.inputs.values() if kind_of(entry.name) == "scorer")
+            figures["seconds"] += sum(self.plan.done[one].seconds for one in scorers if one in self.plan.done)
         return [_line(step.kind, place, figures)]
 
     def unfinished(self) -> tuple[Task, list[str]] | None:

@@ -24,7 +24,9 @@ def sample_rows(plan: Plan, name: str, count: int) -> list[Row]:
     # By its key, since a fork's inherited samples may have had other prompts than its own.
     prepared = store.find(sampled.inputs["prompts"].name, sampled.inputs["prompts"].key)
 
-    def joined(table: Table, source: Manifest | None, column: str, columns: list[str] | None) -> dict[str, Row]:
+    def joined(
+        table: Table, source: Manifest | None, column: str, columns: list[str] | None
+    ) -> dict[str, Row]:
         wanted = {row[column] for row in rollouts}
         rows = table.stream(store, source, columns, (column, wanted)) if source else iter(())
         return index_by(column, islice(rows, len(wanted)))

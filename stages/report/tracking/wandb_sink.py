@@ -33,6 +33,8 @@ class WandbSink:
 
     def __init__(self, run: Run, ledger: Ledger) -> None:
         (folder := working_folder(run)).mkdir(parents=True, exist_ok=True)
+        # Sample tables wait there until they are uploaded, which offline may be from another node.
+        os.environ.setdefault("WANDB_DATA_DIR", str(folder / "wandb"))
         self._run = wandb.init(
             **wandb_place(run),
             id=ledger.id,
@@ -46,13 +48,17 @@ class WandbSink:
         # wandb drops a row whose own step goes back, as a resumed trainer's would. So that only counts
         # rows, on from the last command's even when offline, and each curve has an axis of its own.
         self._row = max(self._run.step, ledger.rows)
-        for kind, axis in AXES.items():
-            self._run.define_metric(f"{kind}/{axis}", hidden=True)
-            self._run.define_metric(f"{kind}/*", step_metric=f"{kind}/{axis}")
+        self._defined = {f"{kind}/{axis}" for kind, axis in AXES.items()}
+        for axis in sorted(self._defined):
+            self._run.define_metric(axis, hidden=True)
         self.address = self._run.url if not self._run.offline else f"offline, in {Path(self._run.dir).parent}"
 
     def log(self, kind: str, position: int, figures: Row, samples: list[Row]) -> None:
-        row = {f"{kind}/{name}": value for name, value in {AXES[kind]: position, **figures}.items()}
+        named = {AXES[kind]: position, **figures}.items()
+        row = {f"{kind}/{name}".replace("*", "_"): value for name, value in named}  # a star is a pattern
+        for name in sorted(row.keys() - self._defined):
+            self._run.define_metric(name, step_metric=f"{kind}/{AXES[kind]}")
+        self._defined.update(row)
         if samples:
             row[f"{kind}/responses"] = wandb.Table(
                 columns=[AXES[kind], *samples[0]], data=[[position, *one.values()] for one in samples]

@@ -1,0 +1,87 @@
+"""Reading a run from Python. This module is Baton's whole public API; see docs/exporting.md."""
+
+from __future__ import annotations
+
+import copy
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stages.core.errors import BatonError, InputError
+from stages.core.plan import Plan
+from stages.core.results import evaluations, policy_version, require_policy
+from stages.core.run import Run
+from stages.report.export_rows import TABLES, finished, stream_rows
+from stages.report.table_files import write_parquet
+
+if TYPE_CHECKING:
+    import datasets
+
+__all__ = ["BatonError", "RunView", "open_run"]
+
+
+def open_run(run_dir: str | os.PathLike[str]) -> RunView:
+    """Open a run directory, given as a path or an fsspec URL. The run may be going on."""
+    return RunView(Plan(Run.open(os.fspath(run_dir))))
+
+
+class RunView:
+    """What a run had made when `open_run` opened it, without anything that is stale."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def __repr__(self) -> str:
+        plan = self._plan
+        return f"<RunView of {plan.run.store.root}: {len(plan.done)} of {len(plan.steps)} steps are done>"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The settings that the run was last started with, and their defaults."""
+        return self._plan.run.config.model_dump(mode="json")
+
+    @property
+    def evaluations(self) -> list[dict[str, Any]]:
+        """Each evaluated policy's held-out figures, as in `baton status --json`."""
+        return copy.deepcopy(evaluations(self._plan))
+
+    def table(self, name: str, *, iteration: int | None = None, policy: int | str | None = None) -> pa.Table:
+        """The table that `baton export RUN NAME` writes.
+
+        By default that of the last finished iteration. `policy`, a number or "best", gives held-out rows.
+        """
+        if name not in TABLES:
+            raise InputError(f"A run has no table {name!r}. The choices are {', '.join(TABLES)}.")
+        if iteration is not None and policy is not None:
+            raise InputError("Give iteration or policy, not both.")
+        rows = stream_rows(self._plan, name, iteration, self._version(policy))
+        with tempfile.TemporaryDirectory(prefix="baton-table-") as folder:
+            write_parquet(rows, file := Path(folder, "table.parquet"))  # which settles the columns' types
+            return pq.read_table(file)
+
+    def dataset(
+        self, name: str, *, iteration: int | None = None, policy: int | str | None = None
+    ) -> datasets.Dataset:
+        """The same as `table`, for `datasets` and the trainers that take it."""
+        import datasets
+
+        return datasets.Dataset(self.table(name, iteration=iteration, policy=policy))
+
+    def policy_folder(self, policy: int | str | None = None) -> Path:
+        """A policy's local folder, by default the last one's. Only read it. With LoRA it holds an adapter."""
+        if (version := self._version(policy)) == 0:
+            return self._plan.run.policy_folder(None)
+        if version is not None and version > (last := self._plan.run.config.iterations):
+            raise InputError(f"This run has no policy {version}; its last is {last}.")
+        trained = finished(self._plan, "train", None if version is None else version - 1)
+        require_policy(self._plan, trained.name)
+        return self._plan.run.policy_folder(trained)
+
+    def _version(self, policy: int | str | None) -> int | None:
+        if policy is not None and policy != "best" and not str(policy).isdecimal():
+            raise InputError(f'policy is a number from 0, or "best", and not {policy!r}.')
+        return None if policy is None else policy_version(self._plan, str(policy))
