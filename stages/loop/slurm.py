@@ -17,10 +17,11 @@ from stages.core.mailbox import FailureKind
 from stages.core.placement import Place, gpus_per_worker, worker_environment
 from stages.core.processes import MEETING_PLACE, PARENT, child_environment
 from stages.core.run import Run
+from stages.core.working_folder import working_folder
 from stages.loop.local import SPIN_LESS, LocalWorker
 from stages.loop.slurm_job import WorkerJob
 from stages.loop.slurm_queue import Queue, slurm_command
-from stages.loop.worker import Worker, working_folder
+from stages.loop.worker import Worker
 
 SLURM_MARK = "slurm"  # in the mailbox of a worker that has a job of its own
 _CPUS_PER_PROCESS, _MINUTES = 2, 240

@@ -8,26 +8,17 @@ from pathlib import Path
 
 from stages.core.activity import read_activity
 from stages.core.errors import InputError
-from stages.core.hashing import digest_json
-from stages.core.location import cache_folder
 from stages.core.mailbox import MAIL_FOLDER, PULSE_SECONDS, Failure, FailureKind, Mailbox, Request
 from stages.core.placement import Place
 from stages.core.plan import Task
 from stages.core.processes import stage_command
 from stages.core.run import Run
+from stages.core.working_folder import working_folder
 from stages.loop.watchdog import Watchdog
 
 GRACE_SECONDS = 3
 _LOG_TAIL_LINES = 40
 _NFS_SECONDS = 90
-
-
-def working_folder(run: Run) -> Path:
-    """Where logs and Slurm's files go, which need a disk."""
-    root, chosen = run.store.root, run.config.launcher.folder
-    if root.is_local and not chosen:
-        return Path(root.path)
-    return (Path(chosen) if chosen else cache_folder() / "runs") / f"{root.name}-{digest_json(str(root))[:8]}"
 
 
 class Worker:

@@ -16,7 +16,7 @@ from stages.report.lines import describe_fork
 
 def lineage(plan: Plan, policy: str | None) -> dict[str, Any]:
     config, fork = plan.run.config, plan.run.fork
-    made = sum(f"train/{index}" in plan.done for index in range(config.iterations))
+    made = sum(f"train/{index}" in plan.done for index in range(plan.iterations))
     version = made if policy is None else policy_version(plan, policy)
     if version > made:
         raise InputError(

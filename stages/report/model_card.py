@@ -87,6 +87,8 @@ def _opening(plan: Plan, found: dict[str, Any], algorithms: list[str], is_adapte
         kind, parent = "replay" if fork["replay"] else "fork", _code(public_name(fork["parent"]))
         text += f", a {kind} of {parent} from iteration {fork['iteration']}"
     is_merged = not is_adapter and run.config.train is not None and run.config.train.lora is not None
+    if plan.stopped and version == plan.iterations:
+        text += ", which stopped early there"
     merged = " Its LoRA adapter is merged in." * is_merged
     return f"{text}.{merged} See its base and its data for their licences."
 

@@ -51,8 +51,7 @@ class Feed:
         for name, made in self._history.finished().items():
             if kind_of(name) in rewound or not self._ledger.has(name, made.key, made.digest):
                 with contextlib.suppress(DamageError):  # it is sent once it has been made again
-                    samples = sample_rows(self.plan, name, self.plan.run.config.track.samples)
-                    self._send(name, self._history.lines(name), samples)
+                    self._send(name, self._history.lines(name), self._samples(name))
                     self._ledger.sent[name] = Sent(key=made.key, digest=made.digest)
                     rewound |= {kind_of(name)} if self._sink_class.REWINDS else set()
         if (unfinished := self._history.unfinished()) and unfinished[1]:
@@ -65,26 +64,31 @@ class Feed:
     def finish(self) -> None:
         """Only now does anything count as sent: a client that is killed loses what it had buffered."""
         if self._sink:
-            waiting = (task for name, task in self.plan.tasks.items() if name not in self.plan.done)
+            waiting = map(self.plan.task, self.plan.keys.keys() - self.plan.done.keys())
             activities = (read_activity(self.plan.run.store, task) for task in waiting)
             self._sink.finish(failed=any(one and one.state == "failed" for one in activities))
             self._ledger.save(self.plan.run, self.tracker)
             self._sink = None
 
     def _is_outdated(self) -> bool:
-        tasks, done = self.plan.tasks, self.plan.done
+        keys, done = self.plan.keys, self.plan.done
         return any(
-            tasks[name].key != sent.key or (name in done and sent.digest not in (None, done[name].digest))
+            keys[name] != sent.key or (name in done and sent.digest not in (None, done[name].digest))
             for name, sent in self._ledger.sent.items()
-            if name in tasks
+            if name in keys
         )
 
     def _is_undecided(self) -> bool:
         """Whether a step that was sent is being made again, and may or may not come out the same."""
         return any(
-            name in self.plan.steps and name not in (self.plan.done if sent.digest else self.plan.tasks)
+            name in self.plan.steps and name not in (self.plan.done if sent.digest else self.plan.keys)
             for name, sent in self._ledger.sent.items()
         )
+
+    def _samples(self, name: str) -> list[Row]:
+        with contextlib.suppress(DamageError):  # the figures are worth having without them
+            return sample_rows(self.plan, name, self.plan.run.config.track.samples)
+        return []
 
     def _send(self, name: str, lines: list[str], samples: list[Row]) -> list[int]:
         """From the first line that is new, or that came out differently after going back to a save."""

@@ -30,20 +30,22 @@ def kind_of(name: str) -> str:
 class History:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.names = [name for name in plan.steps if kind_of(name) in AXES]
-        self._trains = [name for name in self.names if kind_of(name) == "train"]
+        self._names: list[str] = []
+        self._named = 0
         self._live: tuple[str, StepLogReader, list[str]] | None = None
 
     def finished(self) -> dict[str, Manifest]:
-        done = self.plan.done
-        return {name: done[name] for name in self.names if name in done}
+        steps, done = self.plan.steps, self.plan.done
+        if self._named != len(steps):  # a stop rule has cut the plan short, or no longer does
+            self._names, self._named = [name for name in steps if kind_of(name) in AXES], len(steps)
+        return {name: done[name] for name in self._names if name in done}
 
     def lines(self, name: str) -> list[str]:
         """Of a finished step. Raises DamageError if its files cannot be trusted."""
         from stages.core.tables import METRICS  # a run with nothing to do needs no pyarrow
 
         step, made = self.plan.steps[name], self.plan.done[name]
-        figures = made.summary | {"dropped": made.rows.dropped}
+        figures: dict[str, Any] = made.summary | {"dropped": made.rows.dropped}
         if step.kind == "evaluate":
             return [_line("evaluate", {"policy": step.policy}, figures)]
         place, figures["seconds"] = {"iteration": step.iteration}, made.seconds
@@ -60,9 +62,10 @@ class History:
 
     def unfinished(self) -> tuple[Task, list[str]] | None:
         """The iteration that is being trained, or was when the run stopped, and its steps so far."""
-        name = next((name for name in self._trains if name not in self.plan.done), "")
-        if (task := self.plan.tasks.get(name)) is None:
+        trains = (f"train/{index}" for index in range(self.plan.iterations))
+        if (name := next((name for name in trains if name not in self.plan.done), "")) not in self.plan.keys:
             return None
+        task = self.plan.task(name)
         if self._live is None or self._live[0] != task.key:
             self._live = task.key, StepLogReader(self.plan.run.store, task), []
         _, reader, lines = self._live
@@ -74,7 +77,9 @@ class History:
 
     def _steps_before(self, name: str) -> int:
         """The trainer's own count starts again whenever its state is reset."""
-        earlier = (self.plan.done.get(other) for other in self._trains[: self._trains.index(name)])
+        earlier = (
+            self.plan.done.get(f"train/{index}") for index in range(self.plan.steps[name].iteration or 0)
+        )
         return sum(made.summary["steps"] for made in earlier if made)
 
     def _scorer_means(self, made: Manifest) -> dict[str, Any]:

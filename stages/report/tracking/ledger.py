@@ -46,12 +46,10 @@ class Ledger(BaseModel):
         return all(self.has(name, made.key, made.digest) for name, made in history.finished().items())
 
 
-def wandb_place(run: Run) -> dict[str, str | None]:
-    track = run.config.track
-    return {
-        "project": track.project or os.environ.get("WANDB_PROJECT") or "baton",
-        "entity": track.entity or os.environ.get("WANDB_ENTITY"),
-    }
+def wandb_place(run: Run) -> tuple[str, str | None]:
+    """The project and the entity."""
+    track, variable = run.config.track, os.environ.get
+    return track.project or variable("WANDB_PROJECT") or "baton", track.entity or variable("WANDB_ENTITY")
 
 
 def _file(run: Run, tracker: str) -> Location:

@@ -36,7 +36,7 @@ class MetricsFile:
 
     def close(self) -> None:
         self.update()
-        in_order = [name for name in self._history.names if name in self._written]
+        in_order = [name for name in self._history.finished() if name in self._written]
         if sorted(self._written, key=kind_of) != sorted(in_order, key=kind_of):
             self._rewrite()  # an earlier policy was evaluated after a later one
         self._file.flush()

@@ -35,8 +35,10 @@ class WandbSink:
         (folder := working_folder(run)).mkdir(parents=True, exist_ok=True)
         # Sample tables wait there until they are uploaded, which offline may be from another node.
         os.environ.setdefault("WANDB_DATA_DIR", str(folder / "wandb"))
+        project, entity = wandb_place(run)
         self._run = wandb.init(
-            **wandb_place(run),
+            project=project,
+            entity=entity,
             id=ledger.id,
             name=os.environ.get("WANDB_NAME") or ledger.title(run),
             resume="allow",
