@@ -1,0 +1,75 @@
+"""One Weights & Biases run."""
+
+import os
+from pathlib import Path
+from typing import ClassVar
+
+import wandb
+
+from stages.core.run import Run
+from stages.core.tables import Row
+from stages.core.working_folder import working_folder
+from stages.report.public import public
+from stages.report.tracking.history import AXES
+from stages.report.tracking.ledger import Ledger, wandb_place
+
+# Left alone, the client also sends the host's name, the command line, git's state, the code and the console.
+_NOTHING_ELSE = {
+    "console": "off",
+    "host": "",
+    "disable_git": True,
+    "disable_code": True,
+    "save_code": False,
+    "disable_job_creation": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
+
+
+class WandbSink:
+    REWINDS: ClassVar[bool] = False
+
+    def __init__(self, run: Run, ledger: Ledger) -> None:
+        (folder := working_folder(run)).mkdir(parents=True, exist_ok=True)
+        # Sample tables wait there until they are uploaded, which offline may be from another node.
+        os.environ.setdefault("WANDB_DATA_DIR", str(folder / "wandb"))
+        project, entity = wandb_place(run)
+        self._run = wandb.init(
+            project=project,
+            entity=entity,
+            id=ledger.id,
+            name=os.environ.get("WANDB_NAME") or ledger.title(run),
+            resume="allow",
+            dir=folder,
+            config=public(run.config.model_dump(mode="json")),
+            allow_val_change=True,
+            settings=wandb.Settings(**_NOTHING_ELSE),
+        )
+        # wandb drops a row whose own step goes back, as a resumed trainer's would. So that only counts
+        # rows, on from the last command's even when offline, and each curve has an axis of its own.
+        self._row = max(self._run.step, ledger.rows)
+        self._defined = {f"{kind}/{axis}" for kind, axis in AXES.items()}
+        for axis in sorted(self._defined):
+            self._run.define_metric(axis, hidden=True)
+        self.address = self._run.url if not self._run.offline else f"offline, in {Path(self._run.dir).parent}"
+
+    def log(self, kind: str, position: int, figures: Row, samples: list[Row]) -> None:
+        named = {AXES[kind]: position, **figures}.items()
+        row = {f"{kind}/{name}".replace("*", "_"): value for name, value in named}  # a star is a pattern
+        for name in sorted(row.keys() - self._defined):
+            self._run.define_metric(name, step_metric=f"{kind}/{AXES[kind]}")
+        self._defined.update(row)
+        if samples:
+            row[f"{kind}/responses"] = wandb.Table(
+                columns=[AXES[kind], *samples[0]], data=[[position, *one.values()] for one in samples]
+            )
+        self._run.log(row, step=self._row, commit=True)
+        self._row += 1
+
+    def flush(self) -> None:
+        """The client uploads by itself."""
+
+    def finish(self, *, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
