@@ -9,6 +9,7 @@ DISK_FULL = (
     "The disk is full. What was finished is kept: free some space (see `baton gc` and the retention "
     "settings), and the same command resumes. Large data also needs room in $TMPDIR."
 )
+MERGE_SYSTEM = "data.merge_system=true moves the system text into the first user turn"
 _PACKAGES = {"s3": "s3fs", "slurm": "submitit"}
 
 

@@ -21,7 +21,14 @@ _NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
 _HEADS = ["score", "classifier", "pre_classifier", "pooler"]
 
 
+def is_weightless() -> bool:
+    """Under `with torch.device("meta")`, a model is built from its config: it has shapes, and no values."""
+    return torch.get_default_device().type == "meta"
+
+
 def local_device() -> torch.device:
+    if is_weightless():
+        return torch.device("meta")
     if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     return torch.device("cpu")
@@ -137,6 +144,8 @@ def _load(
     # SDPA ignores a cap on attention logits, which would make this a different model than vLLM's.
     capped = getattr(text_config, "attn_logit_softcapping", None)
     try:
+        if is_weightless():
+            return auto_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code), set()
         model, report = auto_class.from_pretrained(
             folder,
             config=config,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from stages.core.errors import InputError
 from stages.models.head import ChunkedHead
-from stages.models.loading import load_body, load_with_head
+from stages.models.loading import is_weightless, load_body, load_with_head
 from stages.models.network import Network
 from stages.models.packing import Group, lay_out_whole
 from stages.models.prm_format import StepEncoder
@@ -65,6 +65,8 @@ def load_prm(
 
 def _mlp_head(folder: Path, size: int) -> nn.Module:
     head = nn.Sequential(nn.Linear(size, size), nn.ReLU(), nn.Linear(size, 2))
+    if is_weightless():
+        return head
     found: dict[str, Tensor] = {}
     for file in sorted(folder.glob("*.safetensors")):
         with safe_open(file, "pt") as tensors:

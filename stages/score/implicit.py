@@ -64,7 +64,7 @@ class ImplicitScorer:
 
         has_previous = "policy" in job.inputs
         job.progress(0, len(groups) * (3 if has_previous else 2))
-        loaders = {"reference": partial(self._load, self.config.reference)}
+        loaders = {"reference": partial(self.load, self.config.reference)}
         for role in ("policy", "previous_policy") if has_previous else ("policy",):
             loaders[role] = partial(self._policy, job.inputs.get(role))
         sums = {role: self._saved_sums(role, load, groups, job) for role, load in loaders.items()}
@@ -82,7 +82,7 @@ class ImplicitScorer:
         IMPLICIT_VALUES.write(job.folder, rows)
         torch.cuda.empty_cache()
 
-    def _load(self, source: str) -> Any:
+    def load(self, source: str) -> Any:
         bits = self.lora.load_in_bits if self.lora else None
         return load_causal_lm(
             self.run.model_folder(source), self.dtype, self.run.config.trust_remote_code, bits
@@ -93,7 +93,7 @@ class ImplicitScorer:
             return load_causal_lm(
                 self.run.policy_folder(trained), self.dtype, self.run.config.trust_remote_code
             )
-        lm = self._load(self.run.config.model)
+        lm = self.load(self.run.config.model)
         if trained:
             attach_adapter(lm, self.run.policy_folder(trained))
         return lm

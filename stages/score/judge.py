@@ -8,7 +8,7 @@ from typing import Any
 from stages.core.config.score import JudgeConfig
 from stages.core.endpoint import Answer, Client
 from stages.core.errors import InputError
-from stages.score.scorer import Detailed, Failed, Outcome, Progress, Response, Scorer
+from stages.score.scorer import Detailed, Failed, Outcome, Progress, Response, Scorer, View
 
 _INSTRUCTIONS = """\
 The next message is one JSON object. Grade its "response" to its "prompt" by this rubric:
@@ -36,6 +36,9 @@ class JudgeScorer(Scorer):
                     f"The judge is to be shown the data's column {column!r}, and no row has one."
                 )
         return None
+
+    def view(self, response: Response) -> View | Failed:
+        return {message["role"]: message["content"] for message in self.messages(response)}
 
     def score(self, responses: Sequence[Response], progress: Progress) -> list[Outcome]:
         options = {"temperature": 0, "seed": 0, "max_tokens": self.config.max_tokens}

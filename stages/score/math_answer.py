@@ -15,7 +15,7 @@ from stages.core.errors import InputError, StageError
 from stages.core.processes import child_environment
 from stages.core.working import note_work
 from stages.score.answers import final_answers, is_whole_number, tidy
-from stages.score.scorer import Detailed, Failed, Outcome, Progress, Response, Scorer
+from stages.score.scorer import Detailed, Failed, Outcome, Progress, Response, Scorer, View
 
 _MAX_GUESSES = 4  # ways of writing one answer; more than these are guesses, and not worth checking
 
@@ -68,6 +68,17 @@ class MathScorer(Scorer):
             )
         return None
 
+    def view(self, response: Response) -> View | Failed:
+        given = response.extra.get(self.config.column)
+        if not self._is_readable(gold := _gold(given)):
+            return Failed("bad_gold", f"{given!r:.60}")
+        return {
+            f"column {self.config.column}": str(given),
+            "gold answer": gold,
+            "response": response.completion,
+            "its answer": " | ".join(self._answers(response)) or "(none found)",
+        }
+
     def score(self, responses: Sequence[Response], progress: Progress) -> list[Outcome]:
         outcomes = []
         with ThreadPoolExecutor(self.config.processes) as pool:
@@ -78,8 +89,7 @@ class MathScorer(Scorer):
 
     def _score(self, response: Response) -> Outcome:
         gold = _gold(response.extra.get(self.config.column))
-        text = "<think>" * response.starts_in_reasoning + response.completion
-        answers = final_answers(text, require_marker=self.config.require_marker)
+        answers = self._answers(response)
         if not self._is_readable(gold):
             return Failed("bad_gold", f"{gold!r:.60}")
         is_right = 0 < len(answers) <= _MAX_GUESSES
@@ -89,6 +99,10 @@ class MathScorer(Scorer):
             if not (is_right := verdict):
                 break
         return Detailed(float(is_right), " | ".join(answers) or None)
+
+    def _answers(self, response: Response) -> list[str]:
+        text = "<think>" * response.starts_in_reasoning + response.completion
+        return final_answers(text, require_marker=self.config.require_marker)
 
     def _is_readable(self, gold: str) -> bool:
         """Whether it matches itself."""

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 
 import torch
+from jinja2 import TemplateError
 
 from stages.core.config.score import PrmScorerConfig
-from stages.core.errors import InputError
+from stages.core.errors import MERGE_SYSTEM, InputError
 from stages.core.run import Run
-from stages.core.solutions import split_steps
+from stages.core.solutions import Span, split_steps
 from stages.models.fast_path import choose_fast_path
-from stages.models.loading import local_device, resolve_dtype
+from stages.models.loading import is_weightless, local_device, resolve_dtype
 from stages.models.network import by_response
 from stages.models.packing import DEFAULT_BUDGET, Group, split_group
 from stages.models.parking import Parking, tensors_of
@@ -18,8 +19,8 @@ from stages.models.prm import load_prm
 from stages.models.prm_format import FORMAT_FILE, PRESETS, PrmFormat, Reading, StepEncoder
 from stages.models.reward import longest_input
 from stages.models.sampling import Distribution
-from stages.models.tokenizer import load_tokenizer
-from stages.score.scorer import Detailed, Failed, Outcome, Progress, Response, Scorer
+from stages.models.tokenizer import Prompt, as_messages, load_tokenizer
+from stages.score.scorer import Detailed, Failed, Outcome, Progress, Response, Scorer, Tokenised, View
 
 
 class PrmScorer(Scorer):
@@ -36,7 +37,8 @@ class PrmScorer(Scorer):
                 f"Set the scorer's preset to one of: {', '.join(PRESETS)}."
             )
         self.separator = config.separator or layout.separator
-        self.encoder = StepEncoder(layout, load_tokenizer(run, config.model, "auto"))
+        self.tokenizer = load_tokenizer(run, config.model, "auto")
+        self.encoder = StepEncoder(layout, self.tokenizer)
         options = (resolve_dtype(config.dtype), run.config.trust_remote_code, config.load_in_bits)
         self.model, new = load_prm(folder, self.encoder, device, *options)
         if new:
@@ -44,12 +46,26 @@ class PrmScorer(Scorer):
                 f"{config.model} lacks its head, which would be random: {', '.join(sorted(new))}."
             )
         self.forward = by_response(self.model.to(device).eval())
-        choose_fast_path(self.model, self.forward, packing=True, flex=False)
-        self.max_tokens = longest_input(self.model.lm, self.encoder.tokenizer)
+        if not is_weightless():
+            choose_fast_path(self.model, self.forward, packing=True, flex=False)
+        self.max_tokens = longest_input(self.model.lm, self.tokenizer)
         self.parking = Parking()
 
     def rest(self) -> None:
         self.parking.park(tensors_of(self.model))
+
+    def view(self, response: Response) -> View | Failed:
+        """An encoder reads each prefix of this sequence on its own."""
+        found = self._read(response, split_steps(response.completion, self.separator))
+        if isinstance(found, Failed):
+            return found
+        question, readings = found
+        places = [len(question) + place for reading in readings for place in reading.places]
+        return Tokenised(question + readings[-1].token_ids, places)
+
+    def check_prompt(self, prompt: Prompt) -> str | None:
+        has_system = any(turn["role"] == "system" for turn in as_messages(prompt))
+        return f"a PRM is not shown the system turn; {MERGE_SYSTEM}" if has_system else None
 
     def score(self, responses: Sequence[Response], progress: Progress) -> list[Outcome]:
         self.parking.fetch()
@@ -57,17 +73,10 @@ class PrmScorer(Scorer):
         by_question: dict[tuple[int, ...], dict[int, list[Reading]]] = {}
         spans = [split_steps(response.completion, self.separator) for response in responses]
         for at, response in enumerate(responses):
-            question, readings = (
-                self.encoder.question(response.prompt),
-                self.encoder.readings([span.text for span in spans[at]]),
-            )
-            if not spans[at]:
-                outcomes[at] = Failed("empty_text")
-            elif (length := len(question) + len(readings[-1].token_ids)) > self.max_tokens:
-                outcomes[at] = Failed(
-                    "too_long", f"{length} tokens, and the model reads {self.max_tokens:.0f}"
-                )
+            if isinstance(read := self._read(response, spans[at]), Failed):
+                outcomes[at] = read
             else:
+                question, readings = read
                 by_question.setdefault(tuple(question), {})[at] = readings
         progress(len(outcomes))
 
@@ -85,6 +94,18 @@ class PrmScorer(Scorer):
                 )
             progress(len(own))
         return [outcomes[at] for at in range(len(responses))]
+
+    def _read(self, response: Response, spans: list[Span]) -> tuple[list[int], list[Reading]] | Failed:
+        if not spans:
+            return Failed("empty_text")
+        try:
+            question = self.encoder.question(response.prompt)
+        except TemplateError as error:
+            return Failed("template_failed", str(error))
+        readings = self.encoder.readings([span.text for span in spans])
+        if (length := len(question) + len(readings[-1].token_ids)) > self.max_tokens:
+            return Failed("too_long", f"{length} tokens, and the model reads {self.max_tokens:.0f}")
+        return question, readings
 
     @torch.inference_mode()
     def _probabilities(self, question: Sequence[int], readings: list[Reading]) -> list[list[float]]:

@@ -16,7 +16,7 @@ from stages.core.python_source import digest_sources
 from stages.core.run import Run
 from stages.core.source_copies import scorer_here
 from stages.core.sources import changed_during_run
-from stages.score.scorer import Failed, Outcome, Progress, Response, Scorer
+from stages.score.scorer import Failed, Outcome, Progress, Response, Scorer, View
 from stages.score.user_code import load_function
 
 
@@ -29,6 +29,9 @@ class PythonScorer(Scorer):
         self.function = load_function(config)
         self.signature = inspect.signature(self.function)
         self.loop: asyncio.AbstractEventLoop | None = None
+
+    def view(self, response: Response) -> View | Failed:
+        return {name: repr(values) for name, values in self._arguments([response]).items()}
 
     def score(self, responses: Sequence[Response], progress: Progress) -> list[Outcome]:
         outcomes = self._try(responses)
@@ -57,7 +60,8 @@ class PythonScorer(Scorer):
             if len(responses) > 1:
                 log.exception("%s raised; scoring its rows one at a time", self.config.function)
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            return Failed("raised", f"{error!r} at {Path(frame.filename).name}, line {frame.lineno}")
+            detail = f"{error!r} at {Path(frame.filename).name}, line {frame.lineno}"
+            return Failed("raised", detail, self._is_bug(error, frame.line or ""))
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, list | tuple) or len(values) != len(responses):
             raise InputError(
@@ -65,6 +69,16 @@ class PythonScorer(Scorer):
                 f"{len(responses)} completions, but returned {values!r:.100}"
             )
         return [_outcome(value) for value in values]
+
+    def _is_bug(self, error: Exception, line: str) -> bool:
+        """A failed search or conversion may be the text's doing. A wrong name, type or column is not."""
+        if isinstance(error, KeyError):
+            parameters = self.signature.parameters.values()
+            columns = [parameter.name for parameter in parameters if parameter.kind is parameter.VAR_KEYWORD]
+            return any(f"{name}[{error}]" in line.replace('"', "'") for name in columns)
+        if isinstance(error, TypeError | AttributeError):
+            return "NoneType" not in str(error)
+        return isinstance(error, NameError | ImportError) and not isinstance(error, UnboundLocalError)
 
     def _arguments(self, responses: Sequence[Response]) -> dict[str, list[Any]]:
         # Copied, so that a function that edits its arguments cannot change a retry or another sample.
@@ -97,4 +111,4 @@ def _outcome(value: Any) -> Outcome:
     try:
         return float(value) if math.isfinite(value) else Failed("not_finite", repr(value))
     except (TypeError, ValueError, OverflowError):
-        return Failed("not_a_number", f"{value!r:.60}")
+        return Failed("not_a_number", f"{value!r:.60}", is_bug=True)

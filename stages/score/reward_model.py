@@ -13,8 +13,9 @@ from stages.core.run import Run
 from stages.models.loading import load_classifier, local_device, on_device, resolve_dtype
 from stages.models.parking import Parking, tensors_of
 from stages.models.reward import classify, encode_for_reward, longest_input
-from stages.models.tokenizer import load_tokenizer, uses_template
-from stages.score.scorer import Failed, Outcome, Progress, Response, Scorer
+from stages.models.template_probe import TemplateProbe
+from stages.models.tokenizer import Prompt, as_messages, load_tokenizer, uses_template
+from stages.score.scorer import Failed, Outcome, Progress, Response, Scorer, Tokenised, View
 
 
 class RewardModelScorer(Scorer):
@@ -24,6 +25,8 @@ class RewardModelScorer(Scorer):
         model = load_classifier(folder, dtype, run.config.trust_remote_code, config.load_in_bits)
         self.model = on_device(model, self.device)
         self.tokenizer = load_tokenizer(run, config.model, config.chat_template)
+        self.has_template = uses_template(self.tokenizer, config.chat_template)
+        self._probe = TemplateProbe(self.tokenizer)
         self.label = self._label_index()
         self.max_tokens = longest_input(self.model, self.tokenizer)
         self.parking = Parking()
@@ -45,19 +48,29 @@ class RewardModelScorer(Scorer):
             progress(len(batch))
         return [outcomes[at] for at in range(len(responses))]
 
+    def view(self, response: Response) -> View | Failed:
+        ids = self._checked(response)
+        return ids if isinstance(ids, Failed) else Tokenised(ids, [])
+
+    def check_prompt(self, prompt: Prompt) -> str | None:
+        if not self.has_template:
+            return None
+        roles = [turn["role"] for turn in as_messages(prompt)] if self.config.include_prompt else []
+        return self._probe.fault((*roles, "assistant"))
+
     def encode(self, response: Response) -> list[int]:
         return encode_for_reward(
             self.tokenizer,
             response.prompt if self.config.include_prompt else [],
             response.completion,
-            template=uses_template(self.tokenizer, self.config.chat_template),
+            template=self.has_template,
             is_chat=response.is_chat,
         )
 
     def _checked(self, response: Response) -> list[int] | Failed:
         try:
             ids = self.encode(response)
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:  # Jinja passes on what an expression raises
             return Failed("template_failed", str(error))
         if len(ids) > self.max_tokens:  # a clipped text would get the score of another text
             return Failed("too_long", f"{len(ids)} tokens, and the model reads {self.max_tokens:.0f}")

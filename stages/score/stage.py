@@ -3,13 +3,13 @@
 import json
 from array import array
 from collections import Counter
-from collections.abc import Mapping
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 from stages.core.config.score import ScoreConfig, ScorerConfig
 from stages.core.errors import InputError, StageError
 from stages.core.job import Job, Stage
+from stages.core.plan import Plan
 from stages.core.run import Run
 from stages.core.shards import ShardWriter
 from stages.core.spool import SpooledDict, spool_by
@@ -26,13 +26,16 @@ from stages.core.tables import (
 from stages.score.judge import JudgeScorer
 from stages.score.math_answer import MathScorer
 from stages.score.python_function import PythonScorer
+from stages.score.rehearsal import Rehearsal, scorers_with_data
 from stages.score.rewards import overriding_rule, reward_row
-from stages.score.scorer import Detailed, Failed, Outcome, Response, Scorer
+from stages.score.routing import data_warning, is_routed, response_to
+from stages.score.scorer import Detailed, Failed, Outcome, Scorer
 
 if TYPE_CHECKING:
     from stages.score.implicit import ImplicitScorer
 
 _MANY_UNFINISHED = 0.5
+_REHEARSED_PROMPTS = 2000  # the sampler waits meanwhile
 
 
 class ScoreStage(Stage):
@@ -45,13 +48,24 @@ class ScoreStage(Stage):
     def warm_up(self) -> None:
         for scorer in self.config.scorers:
             if scorer.kind == "implicit":
-                self._implicit()
+                self.implicit()
             elif self.run.config.data.has_held_out or not scorer.eval_only:
-                self._scorer(scorer)
+                self.scorer(scorer)
+
+    def rehearse(self) -> None:
+        """Warnings are left to the scorers' own steps, which count real responses."""
+        plan = Plan(self.run)
+        for config, name in scorers_with_data(plan):
+            if config.kind != "implicit" and name in plan.done:
+                rehearsal = Rehearsal(self.run, config, self.scorer(config), plan.done[name])
+                rehearsal.look_over(_REHEARSED_PROMPTS)
+                rehearsal.try_out()
+                if problems := rehearsal.verdict().problems:
+                    raise InputError("\n".join(problems))
 
     def perform(self, job: Job) -> None:
         if job.step.kind == "scorer" and job.step.settings["kind"] == "implicit":
-            self._implicit().perform(job)
+            self.implicit().perform(job)
         elif job.step.kind == "scorer":
             self._run_scorer(job, job.step.name.rpartition("/")[2])
         else:
@@ -61,13 +75,13 @@ class ScoreStage(Stage):
         for scorer in self._scorers.values():
             scorer.rest()
 
-    def _implicit(self) -> "ImplicitScorer":
+    def implicit(self) -> "ImplicitScorer":
         from stages.score.implicit import ImplicitScorer
 
         assert self.config.implicit is not None
         return ImplicitScorer(self.run, self.config.implicit)
 
-    def _scorer(self, config: ScorerConfig) -> Scorer:
+    def scorer(self, config: ScorerConfig) -> Scorer:
         if config.title not in self._scorers:
             self._scorers[config.title] = _create_scorer(self.run, config)
         return self._scorers[config.title]
@@ -76,7 +90,7 @@ class ScoreStage(Stage):
         total = job.inputs["rollouts"].rows.kept
         job.progress(0, total)
         config = next(scorer for scorer in self.config.scorers if scorer.title == title)
-        scorer = self._scorer(config)
+        scorer = self.scorer(config)
         prompts, absent = self._routed_prompts(job, config, scorer)
         most_steps = needed = 0
         skipped: list[str] = []
@@ -94,7 +108,9 @@ class ScoreStage(Stage):
                 job.advance(len(own))
             else:
                 asked = {name: prompts[name] for name in {row["prompt_id"] for row in own}}
-                responses = [_response(asked[row["prompt_id"]], absent, row) for row in own]
+                responses = [response_to(asked[row["prompt_id"]], absent, row) for row in own]
+                for warning in filter(None, {scorer.check_prompt(one.prompt) for one in responses}):
+                    job.warn(f"{title}: {warning}", f"{title}: {warning}")
                 outcomes = scorer.score(responses, job.advance) if own else []
                 values = {
                     row["sample_id"]: _value_columns(one) for row, one in zip(own, outcomes, strict=True)
@@ -128,13 +144,13 @@ class ScoreStage(Stage):
         ):
             name, extra = row["prompt_id"], json.loads(row["extra_json"])
             absent |= dict.fromkeys(extra)
-            if _is_routed(config, extra):
+            if is_routed(config, extra):
                 if name in sampled:
                     routed.add(name)
                 if checks:
                     extras[name] = extra
-        if checks:
-            _check_data(job, config, scorer, extras, absent)
+        if checks and (warning := data_warning(config, scorer, extras, absent)):
+            job.warn(f"{job.step.name} data", f"{config.title}: {warning}")
         rows = PROMPTS.stream(store, job.inputs["prompts"], where=("prompt_id", routed))
         return spool_by("prompt_id", rows), absent
 
@@ -208,33 +224,6 @@ def _create_scorer(run: Run, config: ScorerConfig) -> Scorer:
         return PythonScorer(run, config)
     assert config.kind != "implicit"
     return MathScorer(config) if config.kind == "math" else JudgeScorer(config)
-
-
-def _response(prompt: Row, absent: Row, rollout: Row) -> Response:
-    return Response(
-        prompt=json.loads(prompt["prompt_json"]),
-        is_chat=prompt["is_chat"],
-        completion=rollout["completion"],
-        completion_ids=rollout["completion_token_ids"],
-        extra=absent | json.loads(prompt["extra_json"]),
-        starts_in_reasoning=prompt.get("opens_reasoning", False),
-    )
-
-
-def _is_routed(config: ScorerConfig, extra: Row) -> bool:
-    return all(extra.get(column) in wanted for column, wanted in config.when.items())
-
-
-def _check_data(
-    job: Job, config: ScorerConfig, scorer: Scorer, routed: Mapping[str, Row], columns: Row
-) -> None:
-    if unknown := [column for column in config.when if column not in columns]:
-        raise InputError(
-            f"The scorer {config.title} is routed by the column {unknown[0]!r}, which no row has. "
-            f"Beside the prompt there are: {', '.join(columns) or 'none'}."
-        )
-    if warning := scorer.check_data(routed) if routed else "no row matches its `when`":
-        job.warn(f"{job.step.name} data", f"{config.title}: {warning}")
 
 
 def _value_columns(outcome: Outcome) -> Row:

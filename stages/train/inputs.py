@@ -1,9 +1,11 @@
 """Reading a job's tables as examples."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from stages.core.config import Config
 from stages.core.config.train import PrmConfig
 from stages.core.job import Job
 from stages.core.tables import PROMPTS, REFERENCE, ROLLOUTS, Row, built_table, index_by
@@ -71,14 +73,28 @@ class InputReader:
     def _for_scorer(
         self, job: Job, model: Network, rows: list[Row], origin: int
     ) -> tuple[list[Example], list[Row]]:
-        config, train = job.run.config, job.run.config.train
-        assert train is not None
-        prompts = index_by("prompt_id", job.read("prompts", PROMPTS))
-        limit = min(longest_input(model.lm, self.tokenizer), train.max_length or math.inf)
-        if isinstance(model, StepNetwork) and isinstance(train, PrmConfig):
-            cut = train.after_error == "cut"
-            return step_examples(rows, prompts, model.encoder, limit, cut=cut, whole=job.step.held_out)
-        samples = self.samples(job, f"rollouts/{origin}", origin)
+        config, prompts = job.run.config, index_by("prompt_id", job.read("prompts", PROMPTS))
+        samples = {} if config.material == "steps" else self.samples(job, f"rollouts/{origin}", origin)
+        return self.scorer_examples(config, model, rows, samples, prompts, job.step.held_out)
+
+    def scorer_limit(self, config: Config, model: Network) -> float:
+        assert config.train is not None
+        return min(longest_input(model.lm, self.tokenizer), config.train.max_length or math.inf)
+
+    def scorer_examples(
+        self,
+        config: Config,
+        model: Network,
+        rows: list[Row],
+        samples: dict[str, Row],
+        prompts: Mapping[str, Row],
+        held_out: bool,
+    ) -> tuple[list[Example], list[Row]]:
+        """What a reward model or a PRM learns from, in its own tokens, and the built rows that fit."""
+        limit = self.scorer_limit(config, model)
+        if isinstance(model, StepNetwork) and isinstance(config.train, PrmConfig):
+            cut = config.train.after_error == "cut"
+            return step_examples(rows, prompts, model.encoder, limit, cut=cut, whole=held_out)
         template = uses_template(self.tokenizer, config.data.chat_template)
         rows = encode_samples(rows, samples, prompts, self.tokenizer, template, limit)
         return make_examples(rows, samples), rows

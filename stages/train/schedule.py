@@ -1,8 +1,12 @@
-"""The learning rate."""
+"""The number of optimizer steps, and the learning rate."""
 
 import math
 
 from stages.core.config.train import TrainConfig
+
+
+def optimizer_steps(config: TrainConfig, examples: int) -> int:
+    return config.epochs * math.ceil(examples / config.batch_size)
 
 
 def learning_rate(config: TrainConfig, steps_taken: int, iteration: int, share_of_iteration: float) -> float:

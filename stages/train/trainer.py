@@ -25,7 +25,7 @@ from stages.train.networks import load_trainable
 from stages.train.objectives import OBJECTIVES
 from stages.train.ranks import Ranks
 from stages.train.runner import Runner
-from stages.train.schedule import learning_rate
+from stages.train.schedule import learning_rate, optimizer_steps
 from stages.train.tally import Tally, means, tally
 
 
@@ -66,7 +66,7 @@ class Trainer:
                 self.backend.write(weight, slot, torch.zeros(full_shape(weight)))
 
     def steps_for(self, examples: Sequence[Example]) -> int:
-        return self.config.epochs * math.ceil(len(examples) / self.config.batch_size)
+        return optimizer_steps(self.config, len(examples))
 
     def train(
         self,

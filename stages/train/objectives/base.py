@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from stages.core.config.train import TrainConfig
-from stages.train.examples import Example
+from stages.train.examples import Example, Response
 
 # One value per pair, response or token. A step logs their mean, or under a name `*_var` their variance.
 Figures = dict[str, Tensor]
@@ -24,6 +24,10 @@ class Objective:
     def begin(self, examples: Sequence[Example], measure: Measure) -> Figures:
         """Called with all of an iteration's examples, before its first step."""
         return {}
+
+    def trained_places(self, response: Response) -> list[int]:
+        """The tokens of a response that the loss is taken at."""
+        return list(range(len(response.token_ids)))
 
     def count(self, examples: Sequence[Example]) -> int:
         """What a whole step's loss is divided by."""

@@ -13,6 +13,9 @@ from stages.train.objectives.base import Figures, Objective
 class StepLabels(Objective):
     ACCURACY = "accuracy"
 
+    def trained_places(self, response: Response) -> list[int]:
+        return list(_labelled(response))
+
     def count(self, examples: Sequence[Example]) -> int:
         return sum(len(_labelled(response)) for response in responses_of(examples))
 

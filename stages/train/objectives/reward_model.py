@@ -6,12 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stages.train.examples import Example, pairs_of, responses_of
+from stages.train.examples import Example, Response, pairs_of, responses_of
 from stages.train.objectives.base import Figures, Objective
 
 
 class BradleyTerry(Objective):
     ACCURACY = "accuracy"
+
+    def trained_places(self, response: Response) -> list[int]:
+        """A response has one score, which has seen all of it."""
+        return [len(response.token_ids) - 1]
 
     def count(self, examples: Sequence[Example]) -> int:
         return len(pairs_of(examples))

@@ -1,0 +1,3 @@
+from stages.check.worker import main
+
+main()

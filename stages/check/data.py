@@ -1,0 +1,110 @@
+"""Running the prepare stage, and measuring what it made."""
+
+import json
+from array import array
+from functools import cache
+from typing import Any
+
+from stages.check.findings import Data, Example, Findings, Lengths, Span
+from stages.check.passages import passage
+from stages.check.scratch import PREPARE_STEPS, whole_slice
+from stages.core.config import Config
+from stages.core.job import execute
+from stages.core.manifest import Manifest
+from stages.core.plan import Plan
+from stages.core.run import Run
+from stages.core.tables import PROMPTS, ROLLOUTS
+from stages.models.description import context_length, load_model_config
+from stages.models.template_probe import TemplateProbe
+from stages.models.tokenizer import as_messages, load_policy_tokenizer, uses_template
+from stages.prepare.stage import PrepareStage
+
+
+def inspect(plan: Plan, findings: Findings) -> None:
+    run, config = plan.run, plan.run.config
+    stage, tokenizer = cache(lambda: PrepareStage(run)), load_policy_tokenizer(run)
+    for name, setting in PREPARE_STEPS.items():
+        with findings.collecting():
+            if name not in plan.steps:
+                continue
+            if name not in plan.done:
+                execute(stage(), plan.next_attempt(name))
+                plan.refresh()
+            if config.generate is None and config.train:
+                execute(stage(), whole_slice(plan, name))
+            made = plan.done[name]
+            notes = list(made.notes.values())
+            findings.data.append(Data(name=setting, **dict(made.rows), notes=notes, summary=made.summary))
+            findings.warnings += made.warnings.values()
+            if config.shape != "steps" and uses_template(tokenizer, config.data.chat_template):
+                _check_template(run, made, tokenizer, findings)
+    if (prepared := plan.done.get("prepare/train")) and (config.generate or not config.trains_scorer):
+        _measure(run, prepared, findings)
+        if config.generate:
+            findings.examples.append(_sampled_example(run, prepared, tokenizer))
+
+
+def _check_template(run: Run, prepared: Manifest, tokenizer: Any, findings: Findings) -> None:
+    probe, where = TemplateProbe(tokenizer), PREPARE_STEPS[prepared.name]
+    empty = tokenizer.apply_chat_template(as_messages("a"), tokenize=False, add_generation_prompt=True)
+    added = tokenizer.added_tokens_decoder.values()
+    markers = [token.content for token in added if token.special and token.content in empty]
+    faults, formatted = {}, []
+    for row in PROMPTS.stream(run.store, prepared, ["prompt_json"]):
+        turns = as_messages(json.loads(row["prompt_json"]))
+        faults[probe.fault(tuple(turn["role"] for turn in turns))] = None
+        formatted += [marker for marker in markers if any(marker in turn["content"] for turn in turns)][:1]
+    findings.warnings += [f"model: {fault}" for fault in faults if fault]
+    if formatted:
+        findings.warnings.append(
+            f"{len(formatted)} of {prepared.rows.kept} prompts in {where} hold {formatted[0]} already, and go "
+            "through the chat template again. For text that is formatted, set data.chat_template=none."
+        )
+
+
+def _measure(run: Run, prepared: Manifest, findings: Findings) -> None:
+    config = run.config
+    folder = run.model_folder(config.model, weights=False)
+    context = context_length(load_model_config(folder, config.trust_remote_code))
+    limit = min(filter(None, (context, config.train and config.train.max_length)), default=None)
+    rows = PROMPTS.stream(run.store, prepared, ["prompt_token_ids"])
+    prompts = array("l", (len(row["prompt_token_ids"]) for row in rows))
+    findings.lengths += Lengths.measure("prompt", prompts, config.data.max_prompt_tokens)
+    if config.generate:
+        longest = [length + config.generate.max_new_tokens for length in prompts]
+        findings.lengths += Lengths.measure("prompt + max_new_tokens", longest, limit)
+        if limit and config.trains_policy:
+            _check_room(config, prompts, limit, findings)
+        return
+    responses, wholes = array("l"), array("l")
+    for row in ROLLOUTS.stream(run.store, prepared, ["prompt_token_ids", "completion_token_ids"]):
+        responses.append(len(row["completion_token_ids"]))
+        wholes.append(len(row["prompt_token_ids"]) + responses[-1])
+    findings.lengths += Lengths.measure("response", responses)
+    findings.lengths += Lengths.measure("prompt + response", wholes, limit)
+    if config.train and limit and (over := sum(length > limit for length in wholes)):
+        (findings.problems if over == len(wholes) else findings.warnings).append(
+            f"build would drop {over} of {len(wholes)} stored responses (over_max_length): with their "
+            f"prompts they are longer than the {limit} tokens of train.max_length or the model's context."
+        )
+
+
+def _check_room(config: Config, prompts: "array[int]", limit: int, findings: Findings) -> None:
+    new = config.sampling.max_new_tokens
+    if min(prompts) >= limit:
+        findings.problems.append(f"train.max_length: {limit} leaves no prompt any room for a response.")
+    elif tight := sum(length + new > limit for length in prompts):
+        findings.warnings.append(
+            f"train.max_length is {limit}, so for {tight} of {len(prompts)} prompts a response of "
+            f"generate.max_new_tokens = {new} would be sampled and then dropped (over_max_length)."
+        )
+
+
+def _sampled_example(run: Run, prepared: Manifest, tokenizer: Any) -> Example:
+    config, first = run.config, next(PROMPTS.stream(run.store, prepared))
+    shown = passage("", tokenizer, first["prompt_token_ids"], {})
+    response = f"‹up to {config.sampling.max_new_tokens} sampled tokens›"
+    shown.spans.append(Span(text=response, marked=config.trains_policy))
+    notes = ["⟦…⟧ is trained on"] * config.trains_policy
+    notes += ["the server applies its own template"] * bool(config.sampling.server and first["is_chat"])
+    return Example(seen_by="policy", note="; ".join(notes), passages=[shown])

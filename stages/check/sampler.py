@@ -1,0 +1,25 @@
+"""What the generate stage would find wrong as it starts, short of starting an engine."""
+
+import torch
+
+from stages.check.findings import Findings, ModelSize
+from stages.check.weights import count_parameters, require_weights
+from stages.core.endpoint import Client
+from stages.core.plan import Plan
+from stages.models.description import load_model_config, stop_token_ids
+from stages.models.loading import load_causal_lm
+from stages.models.tokenizer import load_policy_tokenizer
+
+
+def inspect(plan: Plan, findings: Findings) -> None:
+    run, config = plan.run, plan.run.config
+    folder, trust = run.model_folder(config.model), config.trust_remote_code
+    with findings.collecting():
+        stop_token_ids(folder, load_model_config(folder, trust), load_policy_tokenizer(run), config.sampling)
+    if config.sampling.server:
+        Client(config.sampling.server, "the generate server")  # looks for its key, and sends nothing
+        return
+    with torch.device("meta"):
+        model = load_causal_lm(folder, torch.float32, trust)
+    findings.models.append(ModelSize(role="sampler", parameters=count_parameters(model)))
+    require_weights(run, config.model)

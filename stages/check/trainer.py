@@ -1,0 +1,198 @@
+"""The trainer's own network, with no weights, and its own examples, with the objective's marks."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+import torch
+from jinja2 import TemplateError
+
+from stages.check.findings import Example, Findings, Lengths, ModelSize, Passage
+from stages.check.passages import passage
+from stages.check.scratch import PREPARE_STEPS, whole_slice
+from stages.check.weights import count_parameters, require_weights
+from stages.core.config import Config
+from stages.core.errors import InputError
+from stages.core.manifest import Manifest
+from stages.core.plan import Plan
+from stages.core.prompt_order import deal, read_pace
+from stages.core.spool import SpooledGroups, spool_by
+from stages.core.tables import PROMPTS, ROLLOUTS, Row, built_table, group_by, index_by
+from stages.models.network import Network
+from stages.models.tokenizer import load_policy_tokenizer
+from stages.score.rehearsal import STAND_INS, stand_in
+from stages.train import examples as training
+from stages.train.inputs import InputReader
+from stages.train.networks import load_trainable
+from stages.train.objectives import OBJECTIVES
+from stages.train.state import is_critic
+
+_SHOWN = 4  # sequences of the first prompt
+_MOST_DEALT = 2_000_000  # rows × iterations; each iteration's deal shuffles every row
+_MEANING = {
+    "reward_model": ("reward model", "the score is read at ⟦…⟧, or pooled in an encoder's own way"),
+    "prm": ("PRM", "⟦…⟧ is trained on, towards the label beside it"),
+}
+
+
+@dataclass
+class Tally:
+    read: int = 0
+    kept: int = 0
+    examples: Counter[str] = field(default_factory=Counter)  # by prompt
+    lengths: "array[int]" = field(default_factory=lambda: array("l"))
+    first: list[training.Example] = field(default_factory=list)  # those of one prompt
+
+
+def inspect(plan: Plan, findings: Findings) -> None:
+    run, config = plan.run, plan.run.config
+    reader, model = InputReader(load_policy_tokenizer(run)), None
+    with findings.collecting():
+        model = _network(plan, findings)
+    if (model is None) if config.trains_scorer else config.generate:
+        return  # a sampled response is trained on whole, and the prepare stage has shown its prompt
+    for name, setting in PREPARE_STEPS.items():
+        if name not in plan.done or (name == "prepare/eval" and not config.trains_scorer):
+            continue
+        try:
+            tally = _tally(plan, plan.done[name], reader, model)
+        except TemplateError as error:
+            raise InputError(f"{setting}: the chat template fails on a whole conversation: {error}") from None
+        if model and config.trains_scorer:
+            _report_fit(config, setting, tally, reader.scorer_limit(config, model), findings)
+        if name == "prepare/train" and tally.first:
+            findings.examples.append(_example(plan, tally.first, reader))
+            if not config.build:
+                _count_by_iteration(plan, tally.examples, findings)
+
+
+def _network(plan: Plan, findings: Findings) -> Network:
+    run, config = plan.run, plan.run.config
+    with torch.device("meta") as device:
+        model = load_trainable(run.policy_folder(None), run, device)
+    sizes = {name: weight.numel() for name, weight in model.trained_parameters().items()}
+    critic = sum(size for name, size in sizes.items() if is_critic(name))
+    findings.models.append(
+        ModelSize(
+            role="trainer", parameters=count_parameters(model), trained=sum(sizes.values()), critic=critic
+        )
+    )
+    with findings.collecting():
+        require_weights(run, config.model)
+        if critic_source := getattr(config.train, "critic", None):
+            require_weights(run, critic_source, with_head=model.bodies[-1])
+    return model
+
+
+def _tally(plan: Plan, prepared: Manifest, reader: InputReader, model: Network | None) -> Tally:
+    config, tally = plan.run.config, Tally()
+    rows = PROMPTS.stream(plan.run.store, prepared, ["prompt_id", "prompt_json", "is_chat"])
+    prompts = spool_by("prompt_id", rows if config.trains_scorer else ())
+    for built, samples in _batches(plan, prepared):
+        if model and config.trains_scorer:
+            held_out = prepared.name == "prepare/eval"
+            examples, kept = reader.scorer_examples(config, model, built, samples, prompts, held_out)
+        else:
+            examples, kept = training.make_examples(built, samples), built
+        tally.read, tally.kept = tally.read + len(built), tally.kept + len(kept)
+        tally.examples.update(example.prompt_id for example in examples)
+        tally.lengths.extend(
+            len(own.prompt) + len(one.token_ids) for own in examples for one in own.responses
+        )
+        if examples and not tally.first:
+            name = next(row["prompt_id"] for row in built if row["prompt_id"] in tally.examples)
+            tally.first = [example for example in examples if example.prompt_id == name]
+    return tally
+
+
+def _batches(plan: Plan, prepared: Manifest) -> Iterator[tuple[list[Row], dict[str, Row]]]:
+    """Built rows with their samples, in the order of the data."""
+    config, store = plan.run.config, plan.run.store
+    if config.generate:
+        for prompt in PROMPTS.stream(store, prepared):
+            group = [_stand_in(prompt, number) for number in range(2)]
+            yield _as_if_built(config, group), index_by("sample_id", group)
+        return
+    task = whole_slice(plan, prepared.name)
+    if (whole := store.find(task.step.shelf, task.key)) is None:
+        return
+    built = SpooledGroups("prompt_id", built_table(config.material).stream(store, whole))
+    for shard in ROLLOUTS.shards(store, whole):
+        groups, names = group_by("prompt_id", shard), dict.fromkeys(row["prompt_id"] for row in shard)
+        own = (_as_if_built(config, groups[name]) if config.build else built[name] for name in names)
+        yield [row for rows in own for row in rows], index_by("sample_id", shard)
+
+
+def _stand_in(prompt: Row, number: int) -> Row:
+    names = {"sample_id": f"{prompt['prompt_id']}-{number}", "prompt_id": prompt["prompt_id"]}
+    return (
+        stand_in(prompt, STAND_INS[number]) | names | {"sampler_logprobs": None, "ends_in_stop_token": True}
+    )
+
+
+def _as_if_built(config: Config, group: list[Row]) -> list[Row]:
+    """Which of a prompt's responses win is for the scores to say, so here the first one does."""
+    first, name = group[0], {"prompt_id": group[0]["prompt_id"]}
+    if config.material == "steps":
+        return [first | {"steps": first["completion"].split("\n\n"), "labels": [1.0, 0.0]}]
+    if config.material == "pairs":
+        return [
+            name | {"chosen_id": first["sample_id"], "rejected_id": row["sample_id"]} for row in group[1:]
+        ]
+    return [name | {"sample_id": row["sample_id"]} for row in group]
+
+
+def _report_fit(config: Config, setting: str, tally: Tally, limit: float, findings: Findings) -> None:
+    """A reward model or PRM has a layout of its own, so the trainer is the first to know its lengths."""
+    assert config.train is not None
+    if setting == "data.train" and not config.generate:
+        what = f"prompt + response, for the {_MEANING[config.train.algorithm][0]}"
+        findings.lengths += Lengths.measure(what, tally.lengths, limit)
+    if tally.kept < tally.read:
+        rows = "prompts" if config.generate else "solutions" if config.material == "steps" else "pairs"
+        (findings.warnings if tally.kept else findings.problems).append(
+            f"The trainer would drop {tally.read - tally.kept} of {tally.read} {rows} of {setting} "
+            f"(over_max_length): train.max_length or the model's context allows {limit:.0f} tokens."
+        )
+
+
+def _example(plan: Plan, examples: list[training.Example], reader: InputReader) -> Example:
+    config = plan.run.config
+    assert config.train is not None
+    objective = OBJECTIVES[config.train.algorithm](config.train)
+
+    def passages() -> Iterator[Passage]:
+        for example in examples:
+            is_pair = bool(example.pairs) and not config.build
+            for number, response in enumerate(example.responses):
+                labels = {at: f"{label:g}" for at, label in response.step_labels.items() if label is not None}
+                marks = {
+                    len(example.prompt) + at: labels.get(at, "") for at in objective.trained_places(response)
+                }
+                name = ("chosen", "rejected")[number] if is_pair else ""
+                yield passage(name, reader.tokenizer, [*example.prompt, *response.token_ids], marks)
+
+    seen_by, note = _MEANING.get(config.train.algorithm, ("policy", "⟦…⟧ is trained on"))
+    if config.build:
+        note += "; with stand-ins for the responses" if config.generate else "; scores decide which are used"
+    return Example(seen_by=seen_by, note=note, passages=list(islice(passages(), _SHOWN)))
+
+
+def _count_by_iteration(plan: Plan, counts: Counter[str], findings: Findings) -> None:
+    config, store, prepared = plan.run.config, plan.run.store, plan.done["prepare/train"]
+    assert config.train is not None
+    names = [row["prompt_id"] for row in PROMPTS.stream(store, prepared, ["prompt_id"])]
+    pace, iterations = read_pace(store, prepared), range(config.iterations)
+    if len(sizes := {counts[name] for name in names}) == 1:
+        found = [max(sizes) * (pace.start_of(at + 1) - pace.start_of(at)) for at in iterations]
+    elif len(names) * len(iterations) <= _MOST_DEALT:
+        found = [sum(counts[name] for name in deal(names, pace, config.seed, at)) for at in iterations]
+    else:
+        return
+    findings.examples_by_iteration = found
+    if 0 in found and config.train.empty_iteration == "stop":
+        findings.problems.append(
+            f"Iteration {found.index(0)} would have nothing to train on; see train.empty_iteration."
+        )

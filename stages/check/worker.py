@@ -1,0 +1,42 @@
+"""`python -m stages.check SCRATCH STAGE...`: check these stages, with the libraries that they would run with."""
+
+import contextlib
+import importlib
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from stages.check.findings import Findings
+from stages.check.quick import missing_extras
+from stages.check.scratch import open_scratch
+from stages.core.job import log
+from stages.core.processes import disable_telemetry, end_with_parent, import_for_good
+
+FINDINGS_FILE = "findings.json"
+_MODULES = {"prepare": "data", "generate": "sampler", "score": "scorers", "train": "trainer"}
+CHECKED_STAGES = tuple(_MODULES)
+
+
+def check_stages(folder: Path, stages: list[str]) -> None:
+    """Add to the findings in `folder` after each stage, so that a crash loses only its own."""
+    findings = Findings.model_validate_json((folder / FINDINGS_FILE).read_bytes())
+    for stage in stages:
+        with findings.collecting():
+            plan = open_scratch(folder)
+            findings.problems += missing_extras(plan.run.config, stage)
+            importlib.import_module(f"stages.check.{_MODULES[stage]}").inspect(plan, findings)
+        (folder / FINDINGS_FILE).write_text(findings.model_dump_json())
+
+
+def main() -> NoReturn:
+    folder, *stages = sys.argv[1:]
+    disable_telemetry()
+    end_with_parent()
+    log.addHandler(logging.NullHandler())
+    import_for_good(f"stages.check.{_MODULES[stages[0]]}")
+    check_stages(Path(folder), stages)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(0)  # a normal exit waits for the threads of a reward function

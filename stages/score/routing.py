@@ -1,0 +1,35 @@
+"""Which rows go to a scorer, and in what form."""
+
+import json
+from collections.abc import Mapping
+
+from stages.core.config.score import ScorerConfig
+from stages.core.errors import InputError
+from stages.core.tables import Row
+from stages.score.scorer import Response, Scorer
+
+
+def is_routed(config: ScorerConfig, extra: Row) -> bool:
+    return all(extra.get(column) in wanted for column, wanted in config.when.items())
+
+
+def response_to(prompt: Row, absent: Row, rollout: Row) -> Response:
+    """`absent` holds None for every column that any row has."""
+    return Response(
+        prompt=json.loads(prompt["prompt_json"]),
+        is_chat=prompt["is_chat"],
+        completion=rollout["completion"],
+        completion_ids=rollout["completion_token_ids"],
+        extra=absent | json.loads(prompt["extra_json"]),
+        starts_in_reasoning=prompt.get("opens_reasoning", False),
+    )
+
+
+def data_warning(config: ScorerConfig, scorer: Scorer, routed: Mapping[str, Row], columns: Row) -> str | None:
+    """Raises if the data lacks a column that the scorer needs."""
+    if unknown := [column for column in config.when if column not in columns]:
+        raise InputError(
+            f"The scorer {config.title} is routed by the column {unknown[0]!r}, which no row has. "
+            f"Beside the prompt there are: {', '.join(columns) or 'none'}."
+        )
+    return scorer.check_data(routed) if routed else "no row matches its `when`"
