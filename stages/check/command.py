@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from stages.check.display import print_findings
+from stages.check.display import escaped, print_findings
 from stages.check.estimates import estimate
 from stages.check.findings import Findings
 from stages.check.quick import stage_problems
@@ -48,6 +48,7 @@ def find_all(plan: Plan) -> Findings:
         folder = Path(scratch)
         set_up_scratch(plan, folder)
         (folder / FINDINGS_FILE).write_text(findings.model_dump_json())
+        unfit = []
         # Importing the model libraries takes most of the time, so stages that run alike share a worker.
         own = [
             stage
@@ -55,9 +56,13 @@ def find_all(plan: Plan) -> Findings:
             if getattr(config, config.section_of(stage)) or stage == "prepare"
         ]
         for launch, alike in groupby(own, key=lambda stage: _launch(config, stage)):
-            if launch:
-                run_worker(*launch, folder, list(alike))
+            try:
+                if launch:
+                    run_worker(*launch, folder, list(alike))
+            except InputError as error:
+                unfit.append(str(error))
         findings = Findings.model_validate_json((folder / FINDINGS_FILE).read_bytes())
+    findings.problems += unfit
     estimate(plan, findings, on_gpu=config.launcher.kind == "slurm" or bool(visible_gpus()))
     findings.drop_repeats()
     return findings
@@ -74,7 +79,7 @@ def _require_run_dir(plan: Plan) -> None:
 
 
 def _launch(config: Config, stage: str) -> tuple[str, dict[str, str]] | None:
-    """The stage's interpreter, and its environment with no GPU. None if it cannot run, which has been said."""
+    """The stage's interpreter, and its environment with no GPU. None if it cannot run, as was said."""
     try:
         python = stage_command(config, stage, [])[0]
     except InputError:
@@ -95,5 +100,8 @@ def run_worker(python: str, environment: dict[str, str], folder: Path, stages: l
             check=False,
         ).returncode
     if code:
-        tail = "\n".join(log.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:])
+        lines = log.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:]
+        if lines and "No module named" in lines[-1]:
+            raise InputError(f"{python} lacks what {' or '.join(stages)} needs: {lines[-1]}")
+        tail = "\n".join(map(escaped, lines))
         raise StageError(f"The worker that checks {', '.join(stages)} exited with code {code}:\n{tail}")

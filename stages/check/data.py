@@ -57,8 +57,8 @@ def _check_template(run: Run, prepared: Manifest, tokenizer: Any, findings: Find
     findings.warnings += [f"model: {fault}" for fault in faults if fault]
     if formatted:
         findings.warnings.append(
-            f"{len(formatted)} of {prepared.rows.kept} prompts in {where} hold {formatted[0]} already, and go "
-            "through the chat template again. For text that is formatted, set data.chat_template=none."
+            f"{len(formatted)} of {prepared.rows.kept} prompts in {where} hold {formatted[0]} already, and "
+            "go through the chat template again. For text that is formatted, set data.chat_template=none."
         )
 
 

@@ -17,10 +17,10 @@ _TRIAL_CHARACTERS = 70
 def print_findings(findings: Findings, console: Console) -> None:
     for title, lines in _sections(findings):
         if lines:
-            console.print(Text(_escaped(title), "bold"), soft_wrap=True)
+            console.print(Text(escaped(title), "bold"), soft_wrap=True)
             for line in lines:
                 console.print(
-                    Text("  ") + (Text(_escaped(line)) if isinstance(line, str) else line), soft_wrap=True
+                    Text("  ") + (Text(escaped(line)) if isinstance(line, str) else line), soft_wrap=True
                 )
             console.print()
     for word, style, messages in (
@@ -28,7 +28,7 @@ def print_findings(findings: Findings, console: Console) -> None:
         ("problem", "red", findings.problems),
     ):
         for message in messages:
-            text = "\n  ".join(map(_escaped, message.split("\n")))
+            text = "\n  ".join(map(escaped, message.split("\n")))
             console.print(Text(f"{word}: {text}", style), soft_wrap=True)
     if not findings.problems:
         console.print(Text("Nothing was found that would stop the run.", "green"))
@@ -43,7 +43,10 @@ def _sections(findings: Findings) -> Iterator[tuple[str, Sequence[str | Text]]]:
             ([line for passage in example.passages for line in _passage(passage)] or [example.note]),
         )
     columns = ("count", "min", "p50", "p90", "p99", "max", "limit")
-    rows = [[one.of, *(str(getattr(one, name) or "-") for name in columns)] for one in findings.lengths]
+    rows = [
+        [one.of, *(str(getattr(one, name)).replace("None", "-") for name in columns)]
+        for one in findings.lengths
+    ]
     yield (
         "Lengths in tokens, of the training rows that are kept",
         _table([["", *columns], *rows]) if rows else [],
@@ -90,16 +93,17 @@ def _passage(passage: Passage) -> Iterator[Text]:
     """Behind a bar, so that no line of the data can pass for one of the report."""
     text = Text()
     for span in passage.spans:
-        shown = f"{_BREAK}\n".join(
-            _escaped(line, _OPEN + _CLOSE + _BREAK) for line in _elided(span.text).split("\n")
-        )
-        label = f"={span.label}" * bool(span.label)
-        text.append(
-            f"{_OPEN}{shown}{_CLOSE}{label}" if span.marked else shown, "green" if span.marked else ""
-        )
+        lines = (escaped(line, _OPEN + _CLOSE + _BREAK) for line in _elided(span.text).split("\n"))
+        is_marker = span.marked and span.text.isspace()  # as a PRM's often is, which reads best on one line
+        shown = (_BREAK if is_marker else f"{_BREAK}\n").join(lines)
+        if span.marked:
+            text.append(f"{_OPEN}{shown}{_CLOSE}" + f"={span.label}" * bool(span.label), "green")
+            text.append("\n" * (is_marker or bool(span.label)))
+        else:
+            text.append(shown)
     counts = f"{len(passage.token_ids)} tokens" + f", {len(passage.marked)} marked" * bool(passage.marked)
     if heading := ", ".join(filter(None, (passage.name, counts * bool(passage.token_ids)))):
-        yield Text(_escaped(heading), "cyan")
+        yield Text(escaped(heading), "cyan")
     for line in text.split("\n"):
         yield Text.assemble(("│ ", "dim"), line)
 
@@ -114,7 +118,7 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _TRIAL_CHARACTERS else text[: _TRIAL_CHARACTERS - 1] + "…"
 
 
-def _escaped(text: str, reserved: str = "") -> str:
+def escaped(text: str, reserved: str = "") -> str:
     return "".join(one if one.isprintable() and one not in reserved else ascii(one)[1:-1] for one in text)
 
 

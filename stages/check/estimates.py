@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from stages.check.findings import Amount, Findings, ModelSize, Steps
+from stages.check.findings import Amount, Findings, ModelSize, Steps, Workload
 from stages.core.config import Config
 from stages.core.config.train import TrainConfig
 from stages.core.plan import Plan
@@ -55,8 +55,9 @@ def _steps(plan: Plan, findings: Findings) -> Steps | None:
     )
     if train:
         examples = list(accumulate(rows)) if config.build and config.build.history == "all" else rows
-        counts = [optimizer_steps(train, count) for count in findings.examples_by_iteration or examples]
-        steps.optimizer_steps, steps.is_exact = sum(counts), findings.examples_by_iteration is not None
+        known = findings.workload or Workload(examples=examples, is_exact=False)
+        counts = [optimizer_steps(train, count) for count in known.examples]
+        steps.optimizer_steps, steps.is_exact = sum(counts), known.is_exact
         if train.warmup_steps > (reached := max(counts) if train.state == "reset" else sum(counts)):
             findings.warnings.append(
                 f"train.warmup_steps is {train.warmup_steps}, but the optimizer gets only to step {reached}, "

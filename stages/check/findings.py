@@ -75,6 +75,11 @@ class ModelSize(BaseModel):
     critic: int = 0  # of those that are trained
 
 
+class Workload(BaseModel):
+    examples: list[int]  # that the trainer gets in each iteration
+    is_exact: bool
+
+
 class Steps(BaseModel):
     iterations: int
     rows: int  # of the data, over all iterations
@@ -99,7 +104,7 @@ class Findings(BaseModel):
     examples: list[Example] = []
     trials: list[Trial] = []
     models: list[ModelSize] = []
-    examples_by_iteration: list[int] | None = None  # that the trainer gets, where the data says
+    workload: Workload | None = None  # where the data alone decides it
     steps: Steps | None = None
     disk: list[Amount] = []
     memory: list[Amount] = []
@@ -114,7 +119,7 @@ class Findings(BaseModel):
 
     def as_json(self) -> str:
         """In ASCII, so that no control character reaches a terminal."""
-        values = self.model_dump(mode="json", exclude={"examples_by_iteration"})
+        values = self.model_dump(mode="json", exclude={"workload"})
         return json.dumps({"ok": not self.problems, **values}, indent=1)
 
     def drop_repeats(self) -> None:

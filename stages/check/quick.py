@@ -1,4 +1,4 @@
-"""The part of `check` that `run` does first. It starts no process, and imports no library that it looks for."""
+"""The part of `check` that `run` does first. It starts no process, and imports no extra."""
 
 import importlib.util
 from collections.abc import Callable, Iterator

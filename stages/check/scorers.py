@@ -10,8 +10,9 @@ from stages.score.stage import ScoreStage
 
 
 def inspect(plan: Plan, findings: Findings) -> None:
-    stage, pairs = ScoreStage(plan.run), scorers_with_data(plan)
+    stage, pairs = ScoreStage(plan.run), scorers_with_data(plan.run, plan.steps.values())
     for config in {scorer.title: scorer for scorer, _ in pairs}.values():
+        before = len(findings.problems)
         with findings.collecting():
             if (scorer := _create(stage, config, findings)) is None:
                 continue
@@ -19,6 +20,9 @@ def inspect(plan: Plan, findings: Findings) -> None:
             for made in prepared:
                 with findings.collecting():
                     _rehearse(Rehearsal(plan.run, config, scorer, made), findings, shows=made is prepared[0])
+        for problem in [line for line in findings.problems[before:] if "CUDA" in line]:
+            findings.problems.remove(problem)
+            findings.warnings.append(f"{config.title} was not tried, because `check` uses no GPU: {problem}")
 
 
 def _create(stage: ScoreStage, config: ScorerConfig, findings: Findings) -> Scorer | None:

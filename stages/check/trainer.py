@@ -9,7 +9,7 @@ from itertools import islice
 import torch
 from jinja2 import TemplateError
 
-from stages.check.findings import Example, Findings, Lengths, ModelSize, Passage
+from stages.check.findings import Example, Findings, Lengths, ModelSize, Passage, Workload
 from stages.check.passages import passage
 from stages.check.scratch import PREPARE_STEPS, whole_slice
 from stages.check.weights import count_parameters, require_weights
@@ -17,12 +17,12 @@ from stages.core.config import Config
 from stages.core.errors import InputError
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
-from stages.core.prompt_order import deal, read_pace
+from stages.core.prompt_order import read_pace
 from stages.core.spool import SpooledGroups, spool_by
 from stages.core.tables import PROMPTS, ROLLOUTS, Row, built_table, group_by, index_by
 from stages.models.network import Network
 from stages.models.tokenizer import load_policy_tokenizer
-from stages.score.rehearsal import STAND_INS, stand_in
+from stages.score.rehearsal import STAND_INS, hands, stand_in
 from stages.train import examples as training
 from stages.train.inputs import InputReader
 from stages.train.networks import load_trainable
@@ -30,7 +30,6 @@ from stages.train.objectives import OBJECTIVES
 from stages.train.state import is_critic
 
 _SHOWN = 4  # sequences of the first prompt
-_MOST_DEALT = 2_000_000  # rows × iterations; each iteration's deal shuffles every row
 _MEANING = {
     "reward_model": ("reward model", "the score is read at ⟦…⟧, or pooled in an encoder's own way"),
     "prm": ("PRM", "⟦…⟧ is trained on, towards the label beside it"),
@@ -126,7 +125,7 @@ def _batches(plan: Plan, prepared: Manifest) -> Iterator[tuple[list[Row], dict[s
 
 
 def _stand_in(prompt: Row, number: int) -> Row:
-    names = {"sample_id": f"{prompt['prompt_id']}-{number}", "prompt_id": prompt["prompt_id"]}
+    names = {"sample_id": f"{prompt['prompt_id']}-{number}"}
     return (
         stand_in(prompt, STAND_INS[number]) | names | {"sampler_logprobs": None, "ends_in_stop_token": True}
     )
@@ -183,15 +182,13 @@ def _example(plan: Plan, examples: list[training.Example], reader: InputReader) 
 def _count_by_iteration(plan: Plan, counts: Counter[str], findings: Findings) -> None:
     config, store, prepared = plan.run.config, plan.run.store, plan.done["prepare/train"]
     assert config.train is not None
-    names = [row["prompt_id"] for row in PROMPTS.stream(store, prepared, ["prompt_id"])]
-    pace, iterations = read_pace(store, prepared), range(config.iterations)
-    if len(sizes := {counts[name] for name in names}) == 1:
-        found = [max(sizes) * (pace.start_of(at + 1) - pace.start_of(at)) for at in iterations]
-    elif len(names) * len(iterations) <= _MOST_DEALT:
-        found = [sum(counts[name] for name in deal(names, pace, config.seed, at)) for at in iterations]
+    is_even = len(counts) == prepared.rows.kept and len(set(counts.values())) == 1
+    if dealt := None if is_even else hands(plan.run, prepared, config.iterations):
+        found = [sum(counts[name] for name in hand) for hand in dealt]
     else:
-        return
-    findings.examples_by_iteration = found
+        pace, most = read_pace(store, prepared), max(counts.values())
+        found = [most * (pace.start_of(at + 1) - pace.start_of(at)) for at in range(config.iterations)]
+    findings.workload = Workload(examples=found, is_exact=is_even or bool(dealt))
     if 0 in found and config.train.empty_iteration == "stop":
         findings.problems.append(
             f"Iteration {found.index(0)} would have nothing to train on; see train.empty_iteration."

@@ -1,4 +1,4 @@
-"""`python -m stages.check SCRATCH STAGE...`: check these stages, with the libraries that they would run with."""
+"""`python -m stages.check SCRATCH STAGE...`: check these stages, with the libraries that they run with."""
 
 import contextlib
 import importlib

@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from stages.score.implicit import ImplicitScorer
 
 _MANY_UNFINISHED = 0.5
-_REHEARSED_PROMPTS = 2000  # the sampler waits meanwhile
 
 
 class ScoreStage(Stage):
@@ -53,13 +52,14 @@ class ScoreStage(Stage):
                 self.scorer(scorer)
 
     def rehearse(self) -> None:
-        """Warnings are left to the scorers' own steps, which count real responses."""
+        """Only what is sure to fail a scorer's first step. No function is called on a made-up response."""
         plan = Plan(self.run)
-        for config, name in scorers_with_data(plan):
+        waiting = (step for name, step in plan.steps.items() if name not in plan.done)
+        first = (step for step in waiting if 0 in (step.iteration, step.policy))
+        for config, name in scorers_with_data(self.run, first):
             if config.kind != "implicit" and name in plan.done:
                 rehearsal = Rehearsal(self.run, config, self.scorer(config), plan.done[name])
-                rehearsal.look_over(_REHEARSED_PROMPTS)
-                rehearsal.try_out()
+                rehearsal.look_over(first_step=True)
                 if problems := rehearsal.verdict().problems:
                     raise InputError("\n".join(problems))
 
