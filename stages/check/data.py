@@ -49,7 +49,8 @@ def _check_template(run: Run, prepared: Manifest, tokenizer: Any, findings: Find
     empty = tokenizer.apply_chat_template(as_messages("a"), tokenize=False, add_generation_prompt=True)
     added = tokenizer.added_tokens_decoder.values()
     markers = [token.content for token in added if token.special and token.content in empty]
-    faults, formatted = {}, []
+    faults: dict[str | None, None] = {}
+    formatted = []
     for row in PROMPTS.stream(run.store, prepared, ["prompt_json"]):
         turns = as_messages(json.loads(row["prompt_json"]))
         faults[probe.fault(tuple(turn["role"] for turn in turns))] = None
@@ -66,7 +67,7 @@ def _measure(run: Run, prepared: Manifest, findings: Findings) -> None:
     config = run.config
     folder = run.model_folder(config.model, weights=False)
     context = context_length(load_model_config(folder, config.trust_remote_code))
-    limit = min(filter(None, (context, config.train and config.train.max_length)), default=None)
+    limit = min(filter(None, (context, config.train.max_length if config.train else None)), default=None)
     rows = PROMPTS.stream(run.store, prepared, ["prompt_token_ids"])
     prompts = array("l", (len(row["prompt_token_ids"]) for row in rows))
     findings.lengths += Lengths.measure("prompt", prompts, config.data.max_prompt_tokens)

@@ -39,4 +39,5 @@ def open_scratch(folder: Path) -> Plan:
 def whole_slice(plan: Plan, prepared: str) -> Task:
     """A slice of no iteration holds every row, in the tables that the trainer reads."""
     name = f"whole-{prepared}"
-    return plan.task_of(Step(kind="slice", name=name, shelf=name, needs={"prompts": Need(step=prepared)}))
+    step = Step(kind="slice", name=name, shelf=name, needs={"prompts": Need(step=prepared)})
+    return Task(step=step, key=plan.key_of(step), inputs={"prompts": plan.done[prepared]})
