@@ -15,6 +15,7 @@ run: .venv/.run $(if $(WANTS_DEEPSPEED),.venv/.deepspeed)
 
 # make test ARGS="-k packing"
 test: lint
+	$(BIN)/python -m compileall -q stages  # or, where Python may not cache, every worker compiles it again
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/.dev

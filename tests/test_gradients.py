@@ -39,7 +39,7 @@ def test_clipping_scales_the_whole_steps_gradient(model):
 
 def test_bf16_gives_the_plain_gradient_within_its_rounding(model):
     trainer = assert_equals_plain_dpo(model, tolerance=0.1, dtype="bfloat16", micro_batch_tokens=1)
-    assert (trainer.backend.model.dtype, trainer.backend.model.layout) == (torch.bfloat16, "dense")
+    assert (trainer.backend.model.dtype, trainer.backend.model.layout) == (torch.bfloat16, "by_group")
 
 
 def test_a_reloaded_bf16_trainer_carries_on_exactly(model, tmp_path):
@@ -60,7 +60,7 @@ def test_every_objective_gives_its_plain_gradient_under_any_micro_batching(
     model, classifier, variant, tokens, packing
 ):
     trainer = assert_equals_plain(model, classifier, variant, micro_batch_tokens=tokens, packing=packing)
-    assert trainer.backend.model.layout == ("dense" if packing else "padded")
+    assert trainer.backend.model.layout == ("by_group" if packing else "padded")
 
 
 def test_a_value_head_reads_the_same_states_beside_a_models_own_logits(model, classifier, monkeypatch):

@@ -36,10 +36,36 @@ def assert_plain(model, expected_model, groups=GROUPS):
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2", "gpt_neox", "phi", "cohere", "granite"])
 def test_logprobs_are_the_same_alone_padded_and_packed(tmp_path, name):
     folder = tiny.save_model(tmp_path, name)
-    for packing, layout in ((True, "dense"), (False, "padded")):
+    for packing, layout in ((True, "by_group"), (False, "padded")):
         model, _ = fast_model(folder, packing)
         assert (model.layout, model.chunks_logits) == (layout, True)
         assert_plain(model, plain.load(folder))
+    model.layout = "dense"  # as on a GPU without FlexAttention
+    assert_plain(model, plain.load(folder))
+
+
+def test_attention_spans_one_group_at_a_time(model, monkeypatch):
+    network, _ = fast_model(model)
+    attend, spans = torch.nn.functional.scaled_dot_product_attention, set()
+
+    def spy(query, key, *arguments, **options):
+        spans.add((query.shape[2], key.shape[2]))
+        return attend(query, key, *arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    network(GROUPS, Distribution())
+    assert spans == {(28, 28), (36, 36)}
+
+
+def test_a_model_that_does_not_pass_options_to_its_attention_takes_the_whole_mask(model):
+    lm = load_causal_lm(model, torch.float32, False)
+    lm.model.register_forward_pre_hook(
+        lambda module, given, named: (given, {key: named[key] for key in named.keys() - {"group_lengths"}}),
+        with_kwargs=True,
+    )
+    network = LogprobModel(lm, CPU, chunk_tokens=5)
+    assert "a dense mask" in choose_fast_path(network, by_response(network), packing=True, flex=False)
+    assert_plain(network, plain.load(model))
 
 
 @pytest.mark.parametrize(

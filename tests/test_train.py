@@ -14,6 +14,7 @@ from stages.core.worker import create_stage
 from stages.generate import stage as generate_stage
 from stages.models import loading
 from stages.train import checkpoint
+from stages.train.checks import Comparison
 from stages.train.objectives import dpo
 from stages.train.ranks import Ranks
 from stages.train.state import load_state, save_state
@@ -150,7 +151,10 @@ def test_dropout_is_off_in_training_and_back_in_the_export(project, name, dropou
 def test_noise_that_survives_is_caught_in_a_real_run(project, monkeypatch):
     tiny.save_model(project.folder / "noisy", attention_dropout=0.5)
     monkeypatch.setattr(loading, "_zero_noise", lambda holder: None)
-    monkeypatch.setattr("stages.train.checks.check_sampler", lambda *arguments: None)
+    make = Comparison.make
+    monkeypatch.setattr(
+        Comparison, "make", lambda self, *given: self.other == "sampler" or make(self, *given)
+    )
     with pytest.raises(StageError, match=r"differ from the reference's .* dropout"):
         project.run("model=noisy")
 

@@ -20,6 +20,7 @@ from stages.core.run import Run
 from stages.core.saves import Saves
 from stages.core.selection import stage_flags
 from stages.core.step_log import Figures, StepLogWriter
+from stages.core.stopwatch import take_times
 from stages.core.store import Draft, key_folder
 from stages.core.table_writer import TableWriter
 from stages.core.tables import Row, Table
@@ -150,6 +151,7 @@ def _perform_share(stage: Stage, job: Job) -> None:
 def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
     task, draft = job.task, job.draft
     started = time.time() - task.shared_seconds
+    take_times()
     try:
         stage.perform(job)
         for writer in job.writers:
@@ -182,6 +184,7 @@ def _perform_and_commit(stage: Stage, job: Job) -> Manifest:
             warnings=job.warnings,
             started=started,
             seconds=time.time() - started,
+            seconds_in=take_times(),
         ),
     )
     if committed.prefix == draft.prefix:

@@ -61,6 +61,7 @@ class Manifest(FileSet):
     warnings: dict[str, str]
     started: float
     seconds: float
+    seconds_in: dict[str, float] = {}  # the parts of them that went to `model` and to `loading`
 
     def digest_of(self, part: str) -> str:
         """The digest of the files whose names start with `part`."""

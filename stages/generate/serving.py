@@ -9,6 +9,7 @@ import torch
 from stages.core.errors import InputError, StageError, missing_extra
 from stages.core.job import Job, log
 from stages.core.run import Run
+from stages.core.stopwatch import timed
 from stages.generate.engine import Engine
 from stages.generate.transformers_engine import TransformersEngine
 from stages.generate.vllm_engine import VllmEngine
@@ -83,7 +84,8 @@ class PolicyServer:
             job.warn("swap", f"{self.name} was restarted, because after a weight swap {problem}")
 
         self._max_length = max(max_length, self._max_length)
-        self.engine.start(self.run.policy_folder(None) if self.lora else folder, self._max_length)
+        with timed("loading"):
+            self.engine.start(self.run.policy_folder(None) if self.lora else folder, self._max_length)
         job.summary["weights"] = "loaded"
         if trained and (problem := self._first_check(job, folder, trained.summary["probe"])):
             raise StageError(

@@ -11,6 +11,7 @@ from stages.core.prompt_order import prompts_of_iteration
 from stages.core.run import Run
 from stages.core.shards import ShardWriter
 from stages.core.spool import Spool
+from stages.core.stopwatch import timed
 from stages.core.tables import PROMPTS, ROLLOUTS, Row
 from stages.generate.engine import Request, Sample, Sampling
 from stages.generate.prefixes import write_prefixes
@@ -125,7 +126,8 @@ class GenerateStage(Stage):
 
         def sample(part: Part) -> list[Row | str]:
             requests = [Request(prompt["prompt_token_ids"], seeds) for prompt, seeds in part]
-            groups = zip(part, engine.sample(requests, sampling, job.advance), strict=True)
+            with timed("model"):
+                groups = zip(part, engine.sample(requests, sampling, job.advance), strict=True)
             return [self._sampled(job, prompt, one) for (prompt, _), group in groups for one in group]
 
         return sample

@@ -25,6 +25,10 @@ _CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM keeps room for
 
 
+def engine_environment(*, on_cpu: bool) -> dict[str, str]:
+    return _ENVIRONMENT | _CPU_ENVIRONMENT if on_cpu else _ENVIRONMENT
+
+
 class VllmEngine:
     def __init__(
         self,
@@ -36,7 +40,7 @@ class VllmEngine:
         tensor_parallel: int = 1,
     ) -> None:
         self.on_cpu = not torch.cuda.is_available()
-        for name, value in (_ENVIRONMENT | _CPU_ENVIRONMENT if self.on_cpu else _ENVIRONMENT).items():
+        for name, value in engine_environment(on_cpu=self.on_cpu).items():
             os.environ.setdefault(name, value)
         self.arguments: dict[str, Any] = {
             "tokenizer": str(tokenizer_folder),

@@ -1,11 +1,13 @@
 """Switching on chunked logits and packing, as far as a model is shown to give the same log-probs."""
 
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stages.models.attention import BY_GROUP
 from stages.models.logprobs import LogprobModel, Tokens
 from stages.models.network import Forward, Network
 from stages.models.packing import Group, Layout
@@ -13,6 +15,8 @@ from stages.models.sampling import Distribution
 
 # Mean gap per token. Rounding stays well below these; a wrong mask or scale goes well above.
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 0.15
+_ATTENTIONS = {"flex": "flex_attention", "by_group": BY_GROUP}
+_MASKS = {"flex": "FlexAttention", "by_group": "attention by prompt", "dense": "a dense mask"}
 
 
 def choose_fast_path(model: Network, forward: Forward, *, packing: bool, flex: bool) -> str:
@@ -53,19 +57,29 @@ def choose_fast_path(model: Network, forward: Forward, *, packing: bool, flex: b
     reason = next(filter(None, obstacles), None) if packing else "train.packing is off"
     if reason is None:
         attentions = [body.config._attn_implementation for body in model.bodies]
-        has_flex = flex and all(body._supports_flex_attn for body in model.bodies)
-        layouts: list[Layout] = ["flex", "dense"] if has_flex else ["dense"]
-        for layout in layouts:
+        for layout in _layouts(model, flex):
             model.layout = layout
-            for body in model.bodies if layout == "flex" else ():
-                body.set_attn_implementation("flex_attention")
+            for body in model.bodies if layout in _ATTENTIONS else ():
+                body.set_attn_implementation(_ATTENTIONS[layout])
             if (reason := objection()) is None:
-                mask = "FlexAttention" if layout == "flex" else "a dense mask"
-                return f"training packed, with shared prompts, {mask} and {head}"
+                return f"training packed, with shared prompts, {_MASKS[layout]} and {head}"
             for body, attention in zip(model.bodies, attentions, strict=True):
                 body.set_attn_implementation(attention)
     model.layout = "padded"
     return f"training padded, not packed ({reason}), with {head}"
+
+
+def _layouts(model: Network, flex: bool) -> Iterator[Layout]:
+    """The packed ones that may work, fastest first."""
+    if flex and all(body._supports_flex_attn for body in model.bodies):
+        yield "flex"
+    can_divide = all(
+        body.config._attn_implementation == "sdpa" and body._supports_attention_backend
+        for body in model.bodies
+    )
+    if can_divide and model.device.type == "cpu":  # a GPU would be left waiting between small kernels
+        yield "by_group"
+    yield "dense"
 
 
 def _mask_obstacle(config: Any) -> str | None:

@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-Layout = Literal["flex", "dense", "padded"]
+Layout = Literal["flex", "by_group", "dense", "padded"]
 
 Item = TypeVar("Item")
 
-# Tokens in one pass. Dense attention costs the square of a pack's length; block masks do not.
+# Tokens in one pass. A CPU is no faster with more, and a GPU needs many to be kept busy.
 DEFAULT_BUDGET = {"cpu": 512, "cuda": 4096}
 _FLEX_BLOCK = 128
 
@@ -50,6 +50,8 @@ def lay_out(groups: Sequence[Group], layout: Layout, device: torch.device, dtype
         inputs, predictors = _pad(groups, device)
     else:
         inputs, predictors = _pack(groups, layout == "flex", device, dtype)
+    if layout == "by_group":
+        inputs["group_lengths"] = [token_cost([group], layout) for group in groups]
     responses = [response for group in groups for response in group.responses]
     return Batch(
         inputs=inputs,

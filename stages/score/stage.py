@@ -13,6 +13,7 @@ from stages.core.plan import Plan
 from stages.core.run import Run
 from stages.core.shards import ShardWriter
 from stages.core.spool import SpooledDict, spool_by
+from stages.core.stopwatch import timed
 from stages.core.tables import (
     DETAILED_VALUES,
     DETAILS,
@@ -111,7 +112,8 @@ class ScoreStage(Stage):
                 responses = [response_to(asked[row["prompt_id"]], absent, row) for row in own]
                 for warning in filter(None, {scorer.check_prompt(one.prompt) for one in responses}):
                     job.warn(f"{title}: {warning}", f"{title}: {warning}")
-                outcomes = scorer.score(responses, job.advance) if own else []
+                with timed("model"):
+                    outcomes = scorer.score(responses, job.advance) if own else []
                 values = {
                     row["sample_id"]: _value_columns(one) for row, one in zip(own, outcomes, strict=True)
                 }

@@ -1,13 +1,23 @@
-"""Sharing one step's work among ranks and micro-batches. Every rank works out the same answer."""
+"""Dividing examples into steps, and a step among ranks and micro-batches. All ranks get one answer."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from stages.core.hashing import derive_seed
 from stages.models.packing import Group, Layout, runs_within, token_cost
 from stages.train.examples import Example
 
 Item = TypeVar("Item")
+
+
+def shuffled_batches(
+    examples: Sequence[Example], size: int, seed: int, iteration: int, epoch: int
+) -> Iterator[list[Example]]:
+    order = list(examples)
+    random.Random(derive_seed(seed, "shuffle", iteration, epoch)).shuffle(order)
+    return (order[start : start + size] for start in range(0, len(order), size))
 
 
 def split_to_fit(example: Example, layout: Layout, budget: int) -> Iterator[Example]:

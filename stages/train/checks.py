@@ -1,8 +1,10 @@
 """The trainer's checks of the samples that it is given, and of its own reference."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from torch import Tensor
 
 from stages.core.errors import StageError
 from stages.core.job import Job, log
@@ -28,26 +30,59 @@ def check_lag(samples: Iterable[Row], iteration: int, staleness: int) -> None:
             )
 
 
-def check_sampler(job: Job, runner: Runner, examples: Sequence[Example], rollouts: Manifest) -> None:
-    """The trainer holds the policy that sampled these, so it must find the same log-probs."""
-    examples = examples[:_CHECKED_PROMPTS]
-    stored = [response.sampler_logprobs for response in responses_of(examples)]
+@dataclass(frozen=True)
+class Comparison:
+    """Stored log-probs that the trainer must repeat, because it holds the policy that gave them."""
+
+    other: Literal["sampler", "reference"]
+    examples: Sequence[Example]
+    distribution: Distribution
+    dtype: str
+    cause: str
+
+    def is_covered_by(self, batch: Sequence[Example], distribution: Distribution) -> bool:
+        """Whether a step on this batch shows as much as a pass of its own would."""
+        shared = set(map(id, batch)) & set(map(id, self.examples))
+        return distribution == self.distribution and len(shared) >= len(self.examples[:_CHECKED_PROMPTS])
+
+    def own_pass(self, runner: Runner) -> dict[str, Tensor]:
+        examples = self.examples[:_CHECKED_PROMPTS]
+        found = runner.outputs([example.group for example in examples], self.distribution)
+        return {one.sample_id: own for one, own in zip(responses_of(examples), found, strict=True)}
+
+    def make(self, job: Job, precision: str, logprobs: Mapping[str, Tensor]) -> None:
+        responses = [one for one in responses_of(self.examples) if one.sample_id in logprobs]
+        own = [value for one in responses for value in logprobs[one.sample_id].tolist()]
+        stored = [value for one in responses for value in getattr(one, f"{self.other}_logprobs")]
+        gap = Gap.between(own, stored)
+        job.summary[f"{self.other}_gap"] = asdict(gap)
+        log.info("the trainer's log-probs differ from the %s's by %s", self.other, gap)
+        dtypes = [precision, self.dtype]
+        if "previous" in job.inputs:  # the sampler got the policy rounded to that step's dtype
+            dtypes.append(job.inputs["previous"].summary["dtype"])
+        limit = gap_limit(job.run.config.checks, *dtypes)
+        if gap.exceeds(limit):
+            raise StageError(
+                f"The trainer's log-probs differ from the {self.other}'s by {gap}, "
+                f"above checks.max_logprob_gap = {limit}. {self.cause}"
+            )
+
+
+def with_sampler(examples: Sequence[Example], rollouts: Manifest) -> Comparison:
     distribution = Distribution(**rollouts.summary["sampling"]["distribution"])
     cause = (
         f"The likely cause: {rollouts.summary['engine']} held other weights than this policy's, "
         "or sampled with options that it did not report."
     )
-    _compare(job, runner, "sampler", examples, distribution, stored, rollouts.summary["dtype"], cause)
+    return Comparison("sampler", examples, distribution, rollouts.summary["dtype"], cause)
 
 
-def check_reference(
-    job: Job, runner: Runner, examples: Sequence[Example], distribution: Distribution, reference: Manifest
-) -> None:
-    """The policy has not yet left its reference, so the two must agree and the loss start at ln 2."""
-    examples = examples[:_CHECKED_PROMPTS]
-    stored = [response.reference_logprobs for response in responses_of(examples)]
+def with_reference(
+    examples: Sequence[Example], distribution: Distribution, reference: Manifest
+) -> Comparison:
+    """For a policy that has not yet left its reference, so that the loss must start at ln 2."""
     cause = "The likely cause: the model has dropout or other noise that could not be switched off."
-    _compare(job, runner, "reference", examples, distribution, stored, reference.summary["dtype"], cause)
+    return Comparison("reference", examples, distribution, reference.summary["dtype"], cause)
 
 
 def make_probe(runner: Runner, tokens: list[int], has_adapter: bool) -> dict[str, Any]:
@@ -63,30 +98,3 @@ def make_probe(runner: Runner, tokens: list[int], has_adapter: bool) -> dict[str
                 (runner.outputs(groups, Distribution())[0] - logprobs).abs().mean().item()
             )
     return probe
-
-
-def _compare(
-    job: Job,
-    runner: Runner,
-    other: str,
-    examples: Sequence[Example],
-    distribution: Distribution,
-    stored: Sequence[Sequence[float]],
-    stored_dtype: str,
-    cause: str,
-) -> None:
-    own = [
-        tokens.tolist() for tokens in runner.outputs([example.group for example in examples], distribution)
-    ]
-    gap = Gap.between(*([value for response in side for value in response] for side in (own, stored)))
-    job.summary[f"{other}_gap"] = asdict(gap)
-    log.info("the trainer's log-probs differ from the %s's by %s", other, gap)
-    dtypes = [runner.model.precision, stored_dtype]
-    if "previous" in job.inputs:  # the sampler got the policy rounded to that step's dtype
-        dtypes.append(job.inputs["previous"].summary["dtype"])
-    limit = gap_limit(job.run.config.checks, *dtypes)
-    if gap.exceeds(limit):
-        raise StageError(
-            f"The trainer's log-probs differ from the {other}'s by {gap}, "
-            f"above checks.max_logprob_gap = {limit}. {cause}"
-        )

@@ -1,7 +1,7 @@
 """What the trainer learns from: one prompt, and its responses alone or in pairs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stages.core.tables import Row, group_by, sample_ids
 from stages.models.packing import Group
@@ -54,6 +54,9 @@ class Example:
     @property
     def group(self) -> Group:
         return Group(self.prompt, [response.token_ids for response in self.responses])
+
+    def copy(self) -> "Example":
+        return replace(self, items=[replace(item) for item in self.items])
 
 
 def responses_of(examples: Iterable[Example]) -> list[Response]:

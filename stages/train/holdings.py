@@ -10,6 +10,7 @@ import torch
 from stages.core.config.train import PpoConfig, TrainConfig
 from stages.core.manifest import Manifest
 from stages.core.run import Run
+from stages.core.stopwatch import timed
 from stages.models.lora import adapter_off
 from stages.models.network import by_response
 from stages.train.memory import token_budget
@@ -39,7 +40,8 @@ class Holdings:
         if self._trainer is None or self._continues != wanted:
             self._drop_trainer()
             folder = self.run.policy_folder(None if self.config.lora else trained)
-            self._trainer = Trainer(folder, self.run, self.ranks, self.budget)
+            with timed("loading"):
+                self._trainer = Trainer(folder, self.run, self.ranks, self.budget)
             self._has_state = trained is None
         if trained and not self._has_state and (trains or self.config.lora):
             self._continues = None
@@ -95,11 +97,13 @@ class Holdings:
             self._trainer = None
             gc.collect()
 
+    @timed("loading")
     def _load_state(self, trainer: Trainer, trained: Manifest) -> None:
         if not self.config.lora and trained.summary["dtype"] == "float32" != trainer.runner.model.precision:
             load_masters(trainer, self.run.policy_folder(trained), self.run)
         load_state(trainer, self.run.store.local_folder(trained, "state"))
 
+    @timed("loading")
     def _load_initial(self) -> Runner:
         load = partial(load_frozen, self.run.policy_folder(None), self.run, self.ranks.device)
         if self.config.deepspeed_stage == 3:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stages.core.config.train import TrainConfig
+from stages.core.stopwatch import timed
 from stages.core.working import note_work
 from stages.models.fast_path import choose_fast_path
 from stages.models.network import Forward, Network
@@ -26,10 +27,15 @@ class Runner:
         flex = config.flex_attention and ranks.device.type == "cuda"
         self.path = choose_fast_path(model, forward, packing=config.packing, flex=flex)
 
+    def parts(self, examples: Sequence[Example]) -> list[Example]:
+        layout, budget = self.model.layout, self.budget.tokens
+        return [part for example in examples for part in split_to_fit(example, layout, budget)]
+
     def own_micro_batches(self, examples: Sequence[Example]) -> list[list[Example]]:
         layout, budget, ranks = self.model.layout, self.budget.tokens, self.ranks
-        parts = [part for example in examples for part in split_to_fit(example, layout, budget)]
-        return micro_batches(parts, attrgetter("group"), layout, budget, ranks.count)[ranks.rank]
+        return micro_batches(self.parts(examples), attrgetter("group"), layout, budget, ranks.count)[
+            ranks.rank
+        ]
 
     def outputs(
         self,
@@ -39,7 +45,8 @@ class Runner:
         details: bool = False,
     ) -> list[Tensor]:
         """One tensor per response, group after group, on every rank's CPU."""
-        return self.budget.attempt(lambda: self._outputs(groups, distribution, progress, details))
+        with timed("model"):
+            return self.budget.attempt(lambda: self._outputs(groups, distribution, progress, details))
 
     @torch.no_grad()
     def _outputs(

@@ -44,6 +44,7 @@ class Snapshots:
             assert saved is not None
             load_state(self.trainer, saved, stands_alone=True)
             self.metrics += json.loads((saved / "metrics.json").read_bytes())
+            self.job.summary |= json.loads((saved / "summary.json").read_bytes())  # the first step's checks
             self._saved_steps = self.job.summary["resumed_after_steps"] = len(self.metrics)
             self.job.advance(len(self.metrics))
             self.job.note(self.job.step.name, f"{self.job.step.title} went on from step {len(self.metrics)}")
@@ -71,6 +72,7 @@ class Snapshots:
             with job.saves.writing(_NAME) as folder:
                 save_state(trainer, folder, stands_alone=True)
                 (folder / "metrics.json").write_text(json.dumps(self.metrics))
+                (folder / "summary.json").write_text(json.dumps(job.summary))
             log.info("saved after step %d", len(self.metrics))
         else:
             save_state(trainer, None, stands_alone=True)

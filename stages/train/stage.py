@@ -1,9 +1,11 @@
 """The train stage: a reference's log-probs, policy i + 1 from policy i, and held-out losses."""
 
 import importlib.util
+from collections.abc import Callable, Iterator, Mapping
 from statistics import fmean
 
 import torch
+from torch import Tensor
 
 from stages.core.config.train import TrainConfig
 from stages.core.errors import OutOfMemory, StageError, missing_extra
@@ -25,7 +27,7 @@ from stages.train import checks
 from stages.train.checkpoint import save_policy
 from stages.train.examples import Example, make_examples, responses_of
 from stages.train.holdings import Holdings
-from stages.train.inputs import InputReader
+from stages.train.inputs import InputReader, Inputs
 from stages.train.memory import is_out_of_memory
 from stages.train.ranks import Ranks
 from stages.train.snapshots import Snapshots, require_space
@@ -106,10 +108,9 @@ class TrainStage(Stage):
             require_space(job, trainer)
         job.note("path", trainer.runner.path)
         inputs = self.reader.read(job, trainer.runner.model)
-        for origin, own in inputs.by_origin.items():
-            self._check(job, trainer, own, origin)
-        examples = inputs.examples
-        if why := self._why_empty(job, examples):
+        examples, why = inputs.examples, self._why_empty(job, inputs.examples)
+        inspect = self._check(job, trainer, inputs, [] if why else trainer.first_batch(examples, iteration))
+        if why:
             if self.config.empty_iteration == "stop":
                 raise StageError(
                     f"Iteration {iteration} has {why}. So there is no new policy; "
@@ -124,7 +125,7 @@ class TrainStage(Stage):
             job.progress(0, total := trainer.steps_for(examples))
             snapshots = Snapshots(job, trainer)
             job.publish(snapshots.metrics)
-            steps = trainer.train(examples, iteration, snapshots.resume, snapshots.stop_if_asked)
+            steps = trainer.train(examples, iteration, snapshots.resume, snapshots.stop_if_asked, inspect)
             for figures in steps if examples else ():
                 snapshots.metrics.append(figures)
                 job.advance(1)
@@ -187,17 +188,37 @@ class TrainStage(Stage):
                 job.folder, [row | {"probabilities": found[row["sample_id"]]} for row in inputs.kept]
             )
 
-    def _check(self, job: Job, trainer: Trainer, examples: list[Example], origin: int) -> None:
+    def _check(
+        self, job: Job, trainer: Trainer, inputs: Inputs, first_batch: list[Example]
+    ) -> Callable[[Mapping[str, Tensor]], None]:
+        """Make the checks that need a pass of their own. Return the rest, for the first step's log-probs."""
+        precision, later = trainer.runner.model.precision, []
+        for origin, examples in inputs.by_origin.items():
+            for comparison in self._comparisons(job, trainer, examples, origin):
+                if comparison.is_covered_by(first_batch, trainer.distribution):
+                    later.append(comparison)
+                else:
+                    comparison.make(job, precision, comparison.own_pass(trainer.runner))
+
+        def inspect(logprobs: Mapping[str, Tensor]) -> None:
+            for comparison in later:
+                comparison.make(job, precision, logprobs)
+
+        return inspect
+
+    def _comparisons(
+        self, job: Job, trainer: Trainer, examples: list[Example], origin: int
+    ) -> Iterator[checks.Comparison]:
         rollouts, reference = job.inputs[f"rollouts/{origin}"], job.inputs.get(f"reference/{origin}")
         version, fork = rollouts.settings.get("policy_version"), self.run.fork
         if fork and origin in fork.off_policy:
             job.summary["off_policy"] = True
             job.note("replay", f"replaying samples of {fork.parent}, which other policies drew")
         elif self.run.config.is_online and version == job.step.iteration:
-            checks.check_sampler(job, trainer.runner, examples, rollouts)
+            yield checks.with_sampler(examples, rollouts)
         own_digest = self.run.policy_digest(job.inputs.get("previous"))
         if reference and reference.summary["reference"] == own_digest and origin == job.step.iteration:
-            checks.check_reference(job, trainer.runner, examples, trainer.distribution, reference)
+            yield checks.with_reference(examples, trainer.distribution, reference)
 
     def _why_empty(self, job: Job, examples: list[Example]) -> str | None:
         built = job.inputs[self.table.name]

@@ -1,31 +1,32 @@
 """The training loop, and the state that it carries from one iteration to the next."""
 
 import math
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from stages.core.config.train import TrainConfig
 from stages.core.errors import StageError
-from stages.core.hashing import derive_seed
 from stages.core.processes import import_for_good
 from stages.core.run import Run
+from stages.core.stopwatch import timed
 from stages.core.working import note_work
-from stages.models.logprobs import Tokens
 from stages.models.sampling import Distribution
 from stages.train.backends.base import MOMENTS, Backend, full_shape, zero_loss
 from stages.train.backends.single import SingleDevice
-from stages.train.examples import Example, responses_of
+from stages.train.batching import shuffled_batches
+from stages.train.examples import Example
 from stages.train.memory import TokenBudget, token_budget
 from stages.train.networks import load_trainable
 from stages.train.objectives import OBJECTIVES
 from stages.train.ranks import Ranks
 from stages.train.runner import Runner
 from stages.train.schedule import learning_rate, optimizer_steps
+from stages.train.start import Start
 from stages.train.tally import Tally, means, tally
 
 
@@ -68,50 +69,57 @@ class Trainer:
     def steps_for(self, examples: Sequence[Example]) -> int:
         return optimizer_steps(self.config, len(examples))
 
+    def first_batch(self, examples: Sequence[Example], iteration: int) -> list[Example]:
+        return next(self._batches(examples, iteration), (0, []))[1]
+
     def train(
         self,
         examples: Sequence[Example],
         iteration: int,
         resume: Callable[[], None],
         pause: Callable[[], None],
+        inspect: Callable[[Mapping[str, Tensor]], None],
     ) -> Iterator[dict[str, float]]:
         """Take an iteration's optimizer steps, yielding the figures of each.
 
         `resume` may move the trainer on to a later step, once the objective has seen the starting policy.
         `pause` is called before every pass, when the weights are those of the last whole step.
+        `inspect` is shown the log-probs of the first step, which are the starting policy's.
         """
         steps, first_step = self.steps_for(examples), self.steps_taken
-        of_rollout = means([tally(self.objective.begin(examples, self.measure))])
+        start = Start(
+            self.objective, self.runner, self.distribution, self.sampled, examples, is_one_step=steps == 1
+        )
         resume()
+        of_rollout: dict[str, float] | None = None
         for epoch, batch in islice(self._batches(examples, iteration), self.steps_taken - first_step, None):
-            share = (self.steps_taken - first_step) / steps
-            figures = self.step(batch, learning_rate(self.config, self.steps_taken, iteration, share), pause)
+            done = self.steps_taken - first_step
+            rate = learning_rate(self.config, self.steps_taken, iteration, done / steps)
+            figures = self.step(batch, rate, pause, None if done else start)
+            if not done:
+                inspect(start.logprobs)
+            if of_rollout is None:
+                of_rollout = means([tally(start.figures or {})])
             yield {"step": self.steps_taken, "epoch": epoch, **figures, **of_rollout}
 
     def _batches(self, examples: Sequence[Example], iteration: int) -> Iterator[tuple[int, list[Example]]]:
-        size = self.config.batch_size
         for epoch in range(self.config.epochs):
-            order = list(examples)
-            random.Random(derive_seed(self.seed, "shuffle", iteration, epoch)).shuffle(order)
-            yield from ((epoch, order[start : start + size]) for start in range(0, len(order), size))
-
-    def measure(self, examples: Sequence[Example]) -> None:
-        """Record the policy's log-probs and values as they are now, and their distance to the sampler's."""
-        groups = [example.group for example in examples]
-        found = [Tokens.of(output) for output in self.runner.outputs(groups, self.distribution, details=True)]
-        as_sampled = [tokens.logprobs for tokens in found]
-        if self.sampled.is_truncated:  # top-p and its kin raise every log-prob, which is no sign of staleness
-            as_sampled = self.runner.outputs(groups, self.sampled)
-        for response, tokens, own in zip(responses_of(examples), found, as_sampled, strict=True):
-            response.old_logprobs, response.old_values = tokens.logprobs.tolist(), tokens.values.tolist()
-            response.log_importance = (own - torch.tensor(response.sampler_logprobs)).tolist()
+            for batch in shuffled_batches(examples, self.config.batch_size, self.seed, iteration, epoch):
+                yield epoch, batch
 
     def step(
-        self, examples: Sequence[Example], rate: float, pause: Callable[[], None] = lambda: None
+        self,
+        examples: Sequence[Example],
+        rate: float,
+        pause: Callable[[], None] = lambda: None,
+        start: Start | None = None,
     ) -> dict[str, float]:
-        own_loss, own_tallies, norm = self.runner.budget.attempt(
-            partial(self._passes, examples, rate, pause), self.backend.drop_gradient
-        )
+        with timed("model"):
+            own_loss, own_tallies, norm = self.runner.budget.attempt(
+                partial(self._passes, examples, rate, pause, start), self.backend.drop_gradient
+            )
+        if start:
+            start.after_passes()
         self.steps_taken += 1
         shares = self.ranks.gather((own_loss, own_tallies))
         mean_loss = sum(loss for loss, _ in shares)
@@ -124,20 +132,21 @@ class Trainer:
         return {"loss": mean_loss, "grad_norm": norm, "lr": rate, **logged}
 
     def _passes(
-        self, examples: Sequence[Example], rate: float, pause: Callable[[], None]
+        self, examples: Sequence[Example], rate: float, pause: Callable[[], None], start: Start | None
     ) -> tuple[float, list[Tally], float]:
         """This rank's share of the loss, its figures, and the whole gradient's norm."""
         objective = self.objective
         count = objective.count(examples)
+        if start:
+            start.before_passes()
         batches = self.runner.own_micro_batches(examples)
         own_loss, own_tallies = 0.0, []
         for number, batch in enumerate(batches, 1):
             pause()
             if batch:
                 groups = [example.group for example in batch]
-                total, figures = objective.loss(
-                    batch, self.backend.forward(groups, self.distribution, objective.WANTS_DETAILS)
-                )
+                outputs = self.backend.forward(groups, self.distribution, objective.WANTS_DETAILS)
+                total, figures = objective.loss(start.see(batch, outputs) if start else batch, outputs)
                 loss = total / count
                 own_loss += total.item() / count
                 own_tallies.append(tally(figures))

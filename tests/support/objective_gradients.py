@@ -11,6 +11,7 @@ from torch.func import functional_call
 
 from stages.core.advantages import leave_one_out, standardised
 from stages.train.examples import Example, Pair, Response
+from stages.train.start import measure
 from tests.support import plain, plain_objectives, tiny
 from tests.support.gradients import TEMPERATURE, make_config, make_trainer, step_gradients
 
@@ -157,7 +158,9 @@ def assert_equals_plain(folder, critic, variant, tolerance=1e-5, **placement):
         loss.backward()
 
         trainer.objective.restore({"kl_coef": getattr(config, "kl_coef", 0)})
-        trainer.objective.begin(examples, trainer.measure)
+        trainer.objective.begin(
+            examples, functools.partial(measure, trainer.runner, trainer.distribution, trainer.sampled)
+        )
         for one in (one for group in groups for one in group):
             one.response.old_logprobs, one.response.old_values = one.old.tolist(), one.old_values.tolist()
         figures, gradients = step_gradients(trainer, examples)

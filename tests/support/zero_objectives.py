@@ -36,7 +36,7 @@ if __name__ == "__main__":
         placement = {"processes": 2, "zero_stage": stage, "micro_batch_tokens": 30, "logit_chunk_tokens": 3}
         trainer = assert_equals_plain(folder, critic, variant, **placement)
         assert trainer.backend.engine.zero_optimization_stage() == stage
-        assert trainer.backend.model.layout == "dense", trainer.runner.path
+        assert trainer.backend.model.layout == "by_group", trainer.runner.path
         if variant in ("ppo", "ppo critic lora"):
             assert_state_restores_the_outputs(trainer, folder, scratch / str(number))
     (scratch / f"passed-{Ranks().rank}").touch()

@@ -68,7 +68,7 @@ if __name__ == "__main__":
         assert trainer.backend.engine.zero_optimization_stage() == stage
         assert trainer.backend.model.chunks_logits
         assert (trainer.backend.model.head.weight.numel() == 0) == (stage == 3)
-        assert trainer.backend.model.layout == ("padded" if "packing" in options else "dense")
+        assert trainer.backend.model.layout == ("padded" if "packing" in options else "by_group")
     assert_equals_plain_dpo(folder, tolerance=0.1, dtype="bfloat16", micro_batch_tokens=1, **placement)
     assert_resumes_exactly(folder, scratch / "state", **placement)
     (scratch / f"passed-{Ranks().rank}").touch()

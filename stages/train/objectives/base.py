@@ -1,7 +1,7 @@
 """What the training loop asks of an objective."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from torch import Tensor
 
@@ -17,6 +17,8 @@ Measure = Callable[[Sequence[Example]], None]
 class Objective:
     WANTS_DETAILS: ClassVar[bool] = False  # whether outputs are rows of `Tokens`, and not bare log-probs
     ACCURACY: ClassVar[str | None] = None  # the figure that says how often the model is right
+    # What `begin` must see at one time to prepare a response for its loss.
+    begins_with: Literal["response", "group", "iteration"] = "iteration"
 
     def __init__(self, config: TrainConfig) -> None:
         pass

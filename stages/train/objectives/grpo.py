@@ -17,6 +17,8 @@ from stages.train.objectives.policy_gradient import PolicyGradient, clipped_loss
 
 
 class Grpo(PolicyGradient):
+    begins_with = "response"
+
     def __init__(self, config: GrpoConfig) -> None:
         super().__init__(config)
         self.config = config

@@ -28,6 +28,7 @@ class Rloo(PolicyGradient):
     def __init__(self, config: RlooConfig) -> None:
         super().__init__(config)
         self.clip_range = config.clip_range
+        self.begins_with = "group" if config.kl_coef else "response"
 
     def begin(self, examples: Sequence[Example], measure: Measure) -> Figures:
         figures = super().begin(examples, measure)

@@ -1,0 +1,29 @@
+"""How much of a task's time goes to running models, and how much to loading them. The rest is Baton's own."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+_spent: dict[str, float] = {}
+_is_running = False
+
+
+@contextlib.contextmanager
+def timed(kind: Literal["model", "loading"]) -> Iterator[None]:
+    """One inside another counts as the outer one."""
+    global _is_running
+    if _is_running:
+        yield
+        return
+    _is_running, started = True, time.perf_counter()
+    try:
+        yield
+    finally:
+        _is_running = False
+        _spent[kind] = _spent.get(kind, 0.0) + time.perf_counter() - started
+
+
+def take_times() -> dict[str, float]:
+    """The seconds of each kind since the last call."""
+    return {kind: round(_spent.pop(kind), 4) for kind in sorted(_spent)}
