@@ -1,0 +1,85 @@
+"""python -m benchmarks.speed --pairs FILE --prompts FILE --to FOLDER. Nothing else should be running."""
+
+import argparse
+import importlib.metadata
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from benchmarks.speed import variations
+from benchmarks.speed.against_trl import compare
+from benchmarks.speed.arithmetic import matmul_rate
+from benchmarks.speed.data import write_data
+from benchmarks.speed.lengths import memory_by_length
+from benchmarks.speed.notebook import Notebook
+from benchmarks.speed.work import Method, Work
+from stages.core.processes import disable_telemetry
+
+PARTS = ("dpo", "rloo", "online_dpo", "quick_start", "fast_path", "engines", "staleness", "sweep", "lengths")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description="Time Baton and TRL in turn.")
+    parser.add_argument("--pairs", type=Path, required=True, help="preference pairs, for offline DPO")
+    parser.add_argument("--prompts", type=Path, required=True, help="prompts, for the loops")
+    parser.add_argument("--to", type=Path, required=True, help="keeps each measurement; reuse it to resume")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--reward-model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    )
+    parser.add_argument("--label", default="POSITIVE", help="the reward model's class")
+    parser.add_argument("--steps", type=int, default=50 if torch.cuda.is_available() else 2)
+    parser.add_argument("--rounds", type=int, default=3, help="alternating pairs of runs")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    disable_telemetry()
+    notebook = Notebook(arguments.to)
+    model, reward_model = (
+        str(Path(name).absolute()) if Path(name).exists() else name
+        for name in (arguments.model, arguments.reward_model)
+    )
+    same = {
+        name: str(getattr(arguments, name)) for name in ("pairs", "prompts", "model", "reward_model", "steps")
+    }
+    if notebook.measure("arguments", lambda folder: same) != same:
+        raise SystemExit(f"{arguments.to} holds measurements of other work. Give --to a new folder.")
+
+    @cache
+    def work(method: Method) -> Work:
+        data = notebook.folder / f"{method}.jsonl"
+        made = Work(method, model, str(data), arguments.steps, reward_model, arguments.label)
+        with tempfile.TemporaryDirectory() as scratch:
+            source = arguments.pairs if method == "dpo" else arguments.prompts
+            write_data(made, source.absolute(), Path(scratch))
+        return made
+
+    rate = notebook.measure("matmul", lambda folder: {"rate": matmul_rate()})["rate"]
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"
+    versions = ", ".join(
+        f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "trl")
+    )
+    print(f"{device}, multiplying at {rate / 1e9:.0f} GFLOP/s; {versions}")
+    parts = {
+        "quick_start": lambda: variations.quick_start(notebook),
+        "fast_path": lambda: variations.fast_path(work("dpo"), notebook),
+        "engines": lambda: variations.engines(work("rloo"), notebook),
+        "staleness": lambda: variations.staleness(work("rloo"), notebook),
+        "sweep": lambda: variations.sweep(work("online_dpo"), notebook),
+        "lengths": lambda: memory_by_length(model, notebook),
+    }
+    for name in arguments.only:
+        if name in parts:
+            parts[name]()
+        else:
+            compare(work(name), notebook, arguments.rounds, rate)
+
+
+if __name__ == "__main__":
+    main()

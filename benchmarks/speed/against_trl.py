@@ -1,0 +1,111 @@
+"""Finding TRL's best settings, then timing the two in turn and checking that they did the same work."""
+
+import json
+import sys
+from dataclasses import asdict, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks.speed.arithmetic import useful_flops
+from benchmarks.speed.baton_side import run_baton
+from benchmarks.speed.data import write_rows
+from benchmarks.speed.notebook import Notebook, print_table
+from benchmarks.speed.process import run_watched
+from benchmarks.speed.work import PROMPTS_PER_STEP, SAMPLES, Work
+from stages.generate.vllm_engine import engine_environment
+
+_BATCH = "per_device_train_batch_size"
+_TOKEN_TOLERANCE = 0.05  # the two sides draw other samples, of which a few end early
+
+
+def run_trl(work: Work, settings: dict[str, Any], rows: list[Any], folder: Path) -> dict[str, Any]:
+    write_rows(data := folder / "data.jsonl", rows)
+    given = json.dumps(asdict(replace(work, data=str(data)))), json.dumps(settings)
+    environment = engine_environment(on_cpu=not torch.cuda.is_available()) if settings.get("use_vllm") else {}
+    cost = run_watched([sys.executable, "-m", "benchmarks.speed.trl_side", *given], folder, environment)
+    return asdict(cost) | dict(json.loads((folder / "result.json").read_text()))
+
+
+def best_settings(work: Work, notebook: Notebook) -> dict[str, Any]:
+    """From one step each. The batch doubles for as long as that helps; then its other modes are tried."""
+    rows = [json.loads(line) for line in Path(work.data).read_text().splitlines()][:PROMPTS_PER_STEP]
+    tried: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+    def attempt(settings: dict[str, Any]) -> dict[str, Any]:
+        name = "-".join([f"{work.method}-trl-try", *(f"{key}={value}" for key, value in settings.items())])
+        run = partial(run_trl, replace(work, steps=1), settings, rows)
+        tried.append((settings, notebook.measure(name, run, may_fail=True)))
+        return min(tried, key=lambda one: one[1].get("steady", torch.inf))[0]
+
+    size, largest = (
+        (2, PROMPTS_PER_STEP * SAMPLES["rloo"]) if work.method == "rloo" else (1, PROMPTS_PER_STEP)
+    )
+    while (best := attempt({_BATCH: size}))[_BATCH] == size < largest:
+        size *= 2
+    if work.method == "dpo":
+        best = attempt(best | {"precompute_ref_log_probs": True})
+    elif find_spec("vllm"):
+        best = attempt(best | {"use_vllm": True, "vllm_mode": "colocate"})
+    table = [
+        [json.dumps(settings), found.get("failed") or f"{found['steady']:.1f}", "won" * (settings is best)]
+        for settings, found in tried
+    ]
+    print_table(f"{work.method}: TRL's settings", ["Settings", "Seconds a step", ""], table)
+    return best
+
+
+def require_same_work(work: Work, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    faults = []
+    if not len(ours["losses"]) == len(theirs["losses"]) == work.steps:
+        faults.append(f"{len(ours['losses'])} steps against {len(theirs['losses'])}")
+    if sorted(prompt for prompt, _ in ours["samples"]) != sorted(prompt for prompt, _ in theirs["samples"]):
+        faults.append("other prompt tokens")
+    counts = [sum(len(response) for _, response in side["samples"]) for side in (ours, theirs)]
+    if abs(counts[0] - counts[1]) > _TOKEN_TOLERANCE * counts[1]:
+        faults.append(f"{counts[0]} response tokens against {counts[1]}")
+    if work.method == "dpo":
+        if ours["samples"] != theirs["samples"]:
+            faults.append("other pairs")
+        if loss_gap(ours, theirs) > (0.05 if torch.cuda.is_available() else 1e-4):  # bf16 on a GPU
+            faults.append(f"losses {ours['losses']} against {theirs['losses']}")
+    if faults:
+        raise SystemExit(f"{work.method}: Baton and TRL did not do the same work: {'; '.join(faults)}.")
+
+
+def loss_gap(ours: dict[str, Any], theirs: dict[str, Any]) -> float:
+    return float(max(abs(one - other) for one, other in zip(ours["losses"], theirs["losses"], strict=False)))
+
+
+def compare(work: Work, notebook: Notebook, rounds: int, rate: float) -> None:
+    settings, pairs = best_settings(work, notebook), []
+    for number in range(rounds):
+        ours = notebook.measure(f"{work.method}-baton-{number}", partial(run_baton, work))
+        run = partial(run_trl, work, settings, ours["rows_in_order"])
+        theirs = notebook.measure(f"{work.method}-trl-{number}", run)
+        require_same_work(work, ours, theirs)
+        pairs.append((ours, theirs))
+
+    flops, table = useful_flops(work, pairs[0][0]["samples"]), []
+    for name, runs in zip(("Baton", "TRL"), zip(*pairs, strict=True), strict=True):
+        steady = median(run["steady"] for run in runs)
+        table.append(
+            [
+                name,
+                ", ".join(f"{run['steady']:.1f}" for run in runs),
+                f"{median(run['wall'] - run['steady'] for run in runs):.1f}",
+                *(f"{max(run[key] for run in runs):.2f}" for key in ("trainer_gb", "peak_gb", "gpu_gb")),
+                sum(len(prompt) + len(response) for prompt, response in runs[0]["samples"]),
+                f"{flops / steady / 1e9:.0f} ({flops / steady / rate:.0%})",
+            ]
+        )
+    header = ["", "Steady, s", "Start-up, s", "Trainer, GB", "All, GB", "GPU, GB", "Tokens", "Useful GFLOP/s"]
+    print_table(f"{work.method}: {work.steps} steps", header, table)
+    ratios = [theirs["steady"] / ours["steady"] for ours, theirs in pairs]
+    print(f"\nBaton is {median(ratios):.2f} times as fast (from {min(ratios):.2f} to {max(ratios):.2f}).")
+    if work.method == "dpo":
+        print(f"The losses differ by at most {max(loss_gap(*pair) for pair in pairs):.1g}.")

@@ -1,0 +1,41 @@
+"""The FLOPs that the work needs, and the rate at which this machine can multiply matrices."""
+
+import time
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.speed.work import Work
+
+
+def useful_flops(work: Work, samples: list[Any]) -> float:
+    """8 for each parameter and token to train with a reference, and 2 to sample. A prompt counts once.
+
+    The output layer counts for response tokens only. Attention and the reward model are left out.
+    """
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(work.model)
+        )
+    head = model.get_output_embeddings().weight.numel()
+    body = sum(weight.numel() for weight in model.base_model.parameters())
+    body -= model.get_input_embeddings().weight.numel()
+    responses = sum(len(response) for _, response in samples)
+    prompts = sum(map(len, {tuple(prompt) for prompt, _ in samples}))
+    return float((8 if work.method == "dpo" else 10) * (body * (prompts + responses) + head * responses))
+
+
+def matmul_rate() -> float:
+    """In FLOP/s: the best of several products of large square matrices."""
+    has_gpu = torch.cuda.is_available()
+    size = 8192 if has_gpu else 2048
+    matrix = torch.randn(
+        size, size, dtype=torch.bfloat16 if has_gpu else None, device="cuda" if has_gpu else None
+    )
+    product, times = torch.empty_like(matrix), []
+    for _ in range(10):
+        started = time.perf_counter()
+        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)

@@ -1,0 +1,73 @@
+"""Baton, run by its own command, and what its manifests say of where the time went."""
+
+import json
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.process import run_watched
+from benchmarks.speed.work import PROMPTS_PER_STEP, Work
+from stages.api import open_run
+from stages.core.plan import Plan
+from stages.core.run import Run
+from stages.core.tables import PROMPTS, ROLLOUTS, built_table, index_by
+from stages.train.batching import shuffled_batches
+from stages.train.examples import Example, make_examples
+
+BATON = [sys.executable, str(Path(__file__).resolve().parents[2] / "orchestrate.py")]
+
+
+def run_baton(
+    work: Work, folder: Path, overrides: Sequence[str] = (), environment: dict[str, str] | None = None
+) -> dict[str, Any]:
+    (folder / "pipeline.yaml").write_text(json.dumps(work.config()))
+    cost = run_watched([*BATON, "run", "pipeline.yaml", *overrides], folder, environment)
+    plan = Plan(Run.open(str(folder / "run")))
+    run, batches = open_run(folder / "run"), _batches(plan)
+    metrics = [row for at in range(plan.iterations) for row in run.table("metrics", iteration=at).to_pylist()]
+    found = asdict(cost) | timings(plan) | {"losses": [row["loss"] for row in metrics]}
+    found["samples"] = [
+        [list(example.prompt), list(response.token_ids)]
+        for example in batches
+        for response in example.responses
+    ]
+    prompts = index_by("prompt_id", PROMPTS.rows(plan.run.store, plan.done["prepare/train"]))
+    rows = [json.loads(line) for line in Path(work.data).read_text().splitlines()]
+    lines = dict(zip(prompts, rows, strict=True))
+    found["rows_in_order"] = [lines[example.prompt_id] for example in batches]
+    shutil.rmtree(folder / "run")
+    return found
+
+
+def timings(plan: Plan) -> dict[str, Any]:
+    """Steady state lasts from the first step after `prepare` to the last commit, less first loads."""
+    made = [(plan.steps[name], one) for name, one in plan.done.items() if plan.steps[name].kind != "prepare"]
+    span = max(one.started + one.seconds for _, one in made) - min(one.started for _, one in made)
+    busy: dict[str, float] = defaultdict(float)
+    own: dict[str, float] = defaultdict(float)
+    for step, one in made:
+        busy[step.kind] += one.seconds - one.seconds_in.get("loading", 0)
+        own[step.kind] += one.seconds - sum(one.seconds_in.values())
+    return {
+        "span": span,
+        "steady": span - sum(one.seconds_in.get("loading", 0) for _, one in made),
+        "model": sum(one.seconds_in.get("model", 0) for _, one in made),
+        "busy": dict(busy),
+        "outside_models": dict(own),
+    }
+
+
+def _batches(plan: Plan) -> list[Example]:
+    """Every example, in the order that the trainer took them."""
+    store, table, found = plan.run.store, built_table(plan.run.config.material), []
+    for iteration in range(plan.iterations):
+        inputs = plan.task(f"train/{iteration}").inputs
+        samples = index_by("sample_id", ROLLOUTS.rows(store, inputs[f"rollouts/{iteration}"]))
+        examples = make_examples(table.rows(store, inputs[table.name]), samples)
+        for batch in shuffled_batches(examples, PROMPTS_PER_STEP, plan.run.config.seed, iteration, 0):
+            found += batch
+    return found

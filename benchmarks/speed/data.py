@@ -1,0 +1,48 @@
+"""The file that both sides read, made from any file that Baton does."""
+
+import json
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.work import MAX_LENGTH, PROMPTS_PER_STEP, Work
+from stages.core.config_file import make_config
+from stages.core.job import execute
+from stages.core.plan import Plan
+from stages.core.run import Run
+from stages.core.tables import IMPORTED, PROMPTS, Row, group_by
+from stages.models.tokenizer import as_messages, load_policy_tokenizer
+from stages.prepare.stage import PrepareStage
+
+
+def write_data(work: Work, source: Path, scratch: Path) -> None:
+    """The first rows of any file that Baton reads. Pairs are rendered, so that no template can differ."""
+    is_offline, count = work.method == "dpo", work.steps * PROMPTS_PER_STEP
+    config = work.config() | {"run_dir": str(scratch), "data": {"train": str(source)}, "iterations": 1}
+    config["train"]["max_length"] = MAX_LENGTH
+    plan = Plan(Run.from_config(make_config(config, [], scratch, "the benchmark")))
+    execute(PrepareStage(plan.run), plan.next_attempt("prepare/train"))
+    plan.refresh()
+    store, prepared = plan.run.store, plan.done["prepare/train"]
+    prompts = list(islice(PROMPTS.stream(store, prepared), count))
+    if len(prompts) < count:
+        raise SystemExit(f"{source} has {len(prompts)} usable rows, and {work.steps} steps need {count}.")
+    rows: list[dict[str, Any]] = [{"prompt": as_messages(json.loads(row["prompt_json"]))} for row in prompts]
+    if is_offline:
+        tokenizer = load_policy_tokenizer(plan.run)
+        wanted = ("prompt_id", {row["prompt_id"] for row in prompts})
+        responses = group_by("prompt_id", IMPORTED.stream(store, prepared, where=wanted))
+        rows = [_rendered(tokenizer, row, responses[row["prompt_id"]]) for row in prompts]
+    write_rows(Path(work.data), rows)
+
+
+def _rendered(tokenizer: Any, prompt: Row, responses: list[Row]) -> Row:
+    """Without the tokens that start and end a text, which each side puts back."""
+    chosen, rejected = (tokenizer.decode(row["completion_token_ids"][:-1]) for row in responses)
+    ids = prompt["prompt_token_ids"]
+    text = tokenizer.decode(ids[1:] if tokenizer.encode("")[:1] == ids[:1] else ids)
+    return {"prompt": text, "chosen": chosen, "rejected": rejected}
+
+
+def write_rows(file: Path, rows: list[dict[str, Any]]) -> None:
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))

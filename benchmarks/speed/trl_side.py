@@ -1,0 +1,139 @@
+"""TRL's trainers on the same work, in a process of their own."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+import trl
+
+from benchmarks.speed.work import BETA, KL_COEF, NEW_TOKENS, PROMPTS_PER_STEP, RATE, SAMPLES, Work
+
+HAS_GPU = torch.cuda.is_available()
+
+
+class Clock(transformers.TrainerCallback):
+    """Steady state: the training loop, and the reference pass if it is made beforehand."""
+
+    seconds = 0.0
+
+    def on_train_begin(self, *arguments: Any, **others: Any) -> None:
+        self.started = time.perf_counter()
+
+    def on_train_end(self, *arguments: Any, **others: Any) -> None:
+        if HAS_GPU:
+            torch.cuda.synchronize()
+        self.seconds += time.perf_counter() - self.started
+
+
+class Reward:
+    """A function, because TRL's own reward models must have one output and a chat template."""
+
+    def __init__(self, work: Work) -> None:
+        self.__name__ = "reward"
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(work.reward_model)
+        self.model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            work.reward_model, dtype=torch.bfloat16 if HAS_GPU else torch.float32
+        ).to("cuda" if HAS_GPU else "cpu")
+        self.label = self.model.config.label2id[work.label]
+        self.seen: list[tuple[Any, list[int]]] = []
+
+    @torch.inference_mode()
+    def __call__(self, prompts: Any, completions: Any, completion_ids: Any, **others: Any) -> list[float]:
+        self.seen += zip(prompts, completion_ids, strict=True)
+        texts = [
+            "\n\n".join(turn["content"] for turn in prompt + completion)
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]
+        inputs = self.tokenizer(texts, padding=True, return_tensors="pt").to(self.model.device)
+        logprobs = self.model(**inputs).logits.float().log_softmax(-1)[:, self.label]
+        return list((logprobs - (-logprobs.expm1()).log()).tolist())
+
+
+def make_trainer(work: Work, own: dict[str, Any], clock: Clock, reward: Reward | None) -> Any:
+    per_step = PROMPTS_PER_STEP * (SAMPLES["rloo"] if work.method == "rloo" else 1)
+    settings = own | {
+        "output_dir": "trl",
+        "max_steps": work.steps,
+        "gradient_accumulation_steps": per_step // own["per_device_train_batch_size"],
+        "learning_rate": RATE,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "train_sampling_strategy": "sequential",
+        "gradient_checkpointing": False,
+        "bf16": HAS_GPU,
+        "use_cpu": not HAS_GPU,
+        "model_init_kwargs": {"dtype": torch.float32},
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    rows = [json.loads(line) for line in Path(work.data).read_text().splitlines()]
+    given = {
+        "model": work.model,
+        "train_dataset": datasets.Dataset.from_list(rows),
+        "processing_class": transformers.AutoTokenizer.from_pretrained(work.model),
+        "callbacks": [clock],
+    }
+    if work.method == "dpo":
+        return _timed_dpo(clock)(args=trl.DPOConfig(**settings, beta=BETA, max_length=None), **given)
+    given["processing_class"].padding_side = "left"
+    settings["temperature"] = 1.0
+    if work.method == "rloo":
+        config = trl.RLOOConfig(
+            **settings,
+            beta=KL_COEF,
+            num_generations=SAMPLES["rloo"],
+            max_completion_length=NEW_TOKENS,
+            shuffle_dataset=False,
+        )
+        return trl.RLOOTrainer(args=config, reward_funcs=reward, **given)
+    from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
+
+    online = OnlineDPOConfig(**settings, beta=BETA, max_new_tokens=NEW_TOKENS)
+    return OnlineDPOTrainer(args=online, reward_funcs=reward, **given)
+
+
+def _timed_dpo(clock: Clock) -> Any:
+    class Timed(trl.DPOTrainer):
+        def _precompute_ref_logps(self, *arguments: Any) -> Any:
+            clock.on_train_begin()
+            found = super()._precompute_ref_logps(*arguments)
+            clock.on_train_end()
+            return found
+
+    return Timed
+
+
+def main() -> None:
+    work, own = Work(**json.loads(sys.argv[1])), json.loads(sys.argv[2])
+    if own.get("use_vllm"):  # or torch would listen on every interface
+        meeting = f"file://{Path('meet').absolute()}"
+        torch.distributed.init_process_group(
+            "nccl" if HAS_GPU else "gloo", init_method=meeting, rank=0, world_size=1
+        )
+    clock, reward = Clock(), None if work.method == "dpo" else Reward(work)
+    trainer = make_trainer(work, own, clock, reward)
+    trainer.train()
+    if reward:
+        encode = trainer.processing_class.apply_chat_template
+        samples = [
+            [encode(prompt, add_generation_prompt=True, return_dict=False), response]
+            for prompt, response in reward.seen
+        ]
+    else:
+        data = trainer.train_dataset
+        samples = [[row["prompt_ids"], row[side]] for row in data for side in ("chosen_ids", "rejected_ids")]
+    losses = [row["loss"] for row in trainer.state.log_history[: work.steps]]
+    Path("result.json").write_text(
+        json.dumps({"steady": clock.seconds, "losses": losses, "samples": samples})
+    )
+
+
+if __name__ == "__main__":
+    main()
