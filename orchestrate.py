@@ -70,12 +70,12 @@ def run(config: ConfigFile, overrides: Overrides = None, dry_run: DryRun = False
     if dry_run:
         print("\n".join(dry_run_lines(plan)))
         return
-    quick_check(plan, print)
+    quick_check(plan)
     with locked(plan.run.store.root), FollowedDisplay(console, plan) as display:
         plan.run.save()
         print(f"{plan.run.store.root}: {len(plan.done)} of {len(plan.steps)} steps are done", flush=True)
-        Scheduler(plan, Goal.whole_run(plan), display, prunes=True).run()
-    print_summary(plan, console)
+        made = Scheduler(plan, Goal.whole_run(plan), display, prunes=True).run()
+    print_summary(plan, console, with_samples=made > 0)
 
 
 @app.command()
@@ -259,7 +259,9 @@ def main() -> None:
     try:
         app(prog_name="baton")
     except BatonError as error:
-        print(f"error: {error}", file=sys.stderr)
+        from stages.report.lines import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)  # it may quote a response
         sys.exit(error.exit_code)
     except OSError as error:
         if not is_disk_full(error):

@@ -236,6 +236,12 @@ def test_all_problems_are_listed_and_warnings_alone_pass(project, baton, in_proc
         assert sum(cause in problem for problem in found["problems"]) == 1, cause
 
 
+def test_a_missing_tracker_is_a_problem(check, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    (problem,) = check("train=null", "track.wandb=true").problems
+    assert "track.wandb needs wandb" in problem
+
+
 def test_data_stays_text_and_the_marks_need_no_colour(project, in_process):
     hostile = "[/bold]\x1b[2J\x9b\u202e⟦x⟧"
     tiny.save_model(project.folder / "model", tokenizer=(tokenizer := tiny.make_tokenizer()), vocab_size=40)
@@ -426,9 +432,9 @@ def test_the_quick_check_names_every_missing_extra_of_what_is_still_to_be_made(p
     with pytest.raises(InputError, match=r"(?s)\[vllm\].*\[deepspeed\]"):
         baton.run("generate.engine=vllm", "train.processes=2")
     assert not baton.made
-    quick_check(project.plan("train.processes=2", f"train.python={sys.executable}"), print)
-    quick_check(project.plan("generate.python=./absent"), print)  # only training is left
+    quick_check(project.plan("train.processes=2", f"train.python={sys.executable}"))
+    quick_check(project.plan("generate.python=./absent"))  # only training is left
     with pytest.raises(InputError, match=r"train\.python: cannot run"):
-        quick_check(project.plan("train.python=./absent"), print)
+        quick_check(project.plan("train.python=./absent"))
     finished = project.plan("train=null", "generate.python=./absent")
-    quick_check(finished, print)
+    quick_check(finished)

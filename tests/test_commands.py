@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 from stages.core.config_file import load_config
-from tests.support.project import CHECKOUT, REWARDS, digests
+from tests.support.project import BATON, CHECKOUT, REWARDS, digests
 
 HELD_OUT = ("data.eval=eval.jsonl", "iterations=2")
 
@@ -30,7 +30,15 @@ def test_a_run_uses_warm_workers_reports_its_result_and_then_has_nothing_to_do(p
 
     logs = {file.name: file.read_text() for file in project.folder.glob("run/logs/*.log")}
     assert len(logs) == 6 and "grad_norm" in logs["train.log"]
-    project.baton("run", "pipeline.yaml", *HELD_OUT)
+    written = [
+        (project.folder / "run" / name).stat().st_mtime_ns for name in ("report.html", "metrics.jsonl")
+    ]
+    again = project.command(sys.executable, "-X", "importtime", BATON[1], "run", "run")
+    assert "held-out reward" in again and "stages.core.plan" in again
+    assert not re.search(r"\| +(pyarrow|numpy|jinja2|plotly|torch)$", again, re.MULTILINE)
+    assert written == [
+        (project.folder / "run" / name).stat().st_mtime_ns for name in ("report.html", "metrics.jsonl")
+    ]
     assert {file.name: file.read_text() for file in project.folder.glob("run/logs/*.log")} == logs
 
 

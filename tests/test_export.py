@@ -8,8 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from stages.core.errors import InputError, StageError
+from stages.core.plan import Plan
+from stages.core.run import Run
 from stages.report.export import export
 from tests.support.project import policy_folder, rows
+from tests.support.watched import ACTING, ODD_RUN, shared_runs
+
+watched = pytest.fixture(shared_runs, name="watched")
 
 COLUMNS = {
     "prompts": "prompt_id prompt",
@@ -91,6 +96,13 @@ def test_columns_that_parquet_cannot_hold_are_exported_as_json(project, tmp_path
     export(project.run(until="prepare/train"), "prompts", tmp_path / "out.parquet", None, None)
     table = pq.read_table(tmp_path / "out.parquet").to_pydict()
     assert (table["meta"], table["x"]) == (["{}", "{}"], ["1", '"1"'])
+
+
+def test_model_text_is_unchanged_in_a_csv_but_for_the_mark_on_a_formula(watched, tmp_path):
+    export(Plan(Run.open(str(watched(ODD_RUN)))), "scores", tmp_path / "out.csv", None, None)
+    with (tmp_path / "out.csv").open(newline="", encoding="utf-8") as file:
+        cells = {row["completion"] for row in csv.DictReader(file)}
+    assert cells == {*ACTING[:-1], "'=1+1", "a"}
 
 
 def test_text_that_a_spreadsheet_would_run_stays_text_in_a_csv_and_numbers_stay_numbers(project, tmp_path):

@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard
 from stages.core.errors import BatonError, InputError
 from stages.core.run import Run
 from stages.report.export import export
-from stages.report.public import public
+from stages.report.secrets import public
 from tests.support.hub import TOKEN, stand_in_hub
 from tests.support.in_process import contents
 from tests.support.project import OFFLINE, Project
@@ -75,10 +75,12 @@ def test_a_card_has_the_figures_and_a_forks_lineage_and_nothing_of_this_machine(
 def test_settings_that_leave_the_machine_lose_paths_and_secrets():
     settings = {
         "data": ["/home/me/a.csv", "https://host/b.csv?signature=secret", "s3://bucket/folder/"],
+        "model": "https://me:hunter2@host",
         "scorers": [{"model": "owner/name", "url": "http://inside/v1", "stop": ["/think", "\n"]}],
     }
     assert public(settings) == {
         "data": ["a.csv", "b.csv", "folder"],
+        "model": "(hidden)@host",
         "scorers": [{"model": "owner/name", "stop": ["/think", "\n"]}],
     }
 

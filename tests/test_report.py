@@ -107,7 +107,9 @@ def test_a_released_run_and_its_fork_are_reported_and_compared(baton, tmp_path):
     released = shutil.copytree(CHECKOUT / "tests/fixtures/format_1", tmp_path / "released")
     assert f"Wrote {released}/run/report.html" in baton("report", released / "run")
     page = page_of(released / "run")
-    # Its build steps hold no figures of groups, so these come from the tables.
+    # Its manifests hold no figures of groups or scorers, so these come from the tables.
+    (scorer,) = (title for title in page.charts if title.startswith("Scorer "))
+    assert page.values(scorer, "training", "x") == [0, 1, 2]
     assert page.values("Ties and duplicates", "tied", "x") == [0, 1, 2] and "Value loss" in page.charts
     both = report(baton, released / "run", released / "fork")
     assert both.data["runs"] == ["run", "fork"] and "a fork of run from iteration" in both.markup
@@ -143,7 +145,8 @@ def test_a_run_without_steps_and_a_damaged_one_still_get_a_page(project, baton, 
         next(run.glob(f"artifacts/{pattern}")).write_bytes(b"cut")
     page = report(baton, run)
     assert "Damaged files are left out" in page.markup and "generate/1" in page.markup
-    assert page.values("Scorer vowels", "training", "x") == [0, 2] and page.values("Loss", key="x")[0] == 3
+    assert [one["title"] for one in page.data["rounds"][-2:]] == ["iteration 0", "iteration 2"]
+    assert page.values("Loss", key="x")[0] == 3
     assert "was not read" in page.data["prompts"][0]["note"] and len(page.values("Held-out reward")) == 4
 
 
@@ -192,6 +195,7 @@ def test_a_large_run_is_read_in_part_and_the_page_says_so(project, baton, monkey
     page = report(baton, "run")
     assert reads.count("rollouts-00000.parquet") == 3 and len(page.data["timelines"][0]["bars"]) == 7
     assert page.values("Training reward", key="x") == [0, 2, 4, 6, 8]
+    assert page.values("Scorer vowels", "training") == page.values("Training reward")
     group = page.data["prompts"][0]["groups"][0]
     assert group["more"] == "2 more responses and 42 more pairs"
     assert group["responses"][group["pairs"][0][0]]["text"] == "aaaaaaaa […36 characters left out…] zzzz"
@@ -268,3 +272,8 @@ def test_the_page_is_refreshed_after_every_iteration_and_reads_each_file_once(wa
 def test_a_slow_page_is_refreshed_less_often_but_always_at_the_end(watched, monkeypatch):
     run = Following(watched("online"), monkeypatch, seconds_per_step=1, seconds_per_page=2)
     assert [page.state for page in run.pages] == ["running", "done"]
+
+
+def test_very_short_iterations_do_not_each_get_a_page(watched, monkeypatch):
+    run = Following(watched("online"), monkeypatch, seconds_per_step=0.01, seconds_per_page=0.15)
+    assert [page.state for page in run.pages] == ["running", "running", "done"]

@@ -2,17 +2,20 @@
 
 import io
 import re
+import signal
+import sys
 
 import pytest
 from rich.console import Console
 
+import orchestrate
 from stages.core.errors import InputError
 from stages.core.results import policies_by_merit
 from stages.report.progress import ProgressDisplay
 from stages.report.show import show
 from stages.report.summary import print_summary
 from stages.report.terminal_tables import evaluation_table, print_table
-from tests.support.project import rows
+from tests.support.project import STORED, rows
 from tests.support.watched import ACTING, INERT, ODD_RUN, ODD_SCORER, shared_runs
 
 watched = pytest.fixture(shared_runs, name="watched")
@@ -108,6 +111,17 @@ def test_model_text_and_names_stay_text_in_a_terminal(baton, watched):
         and ODD_SCORER in uncoloured(summary)
         and ODD_RUN in uncoloured(summary)
     )
+
+
+def test_an_error_that_quotes_a_response_stays_text_in_a_terminal(project, baton, monkeypatch, capsys):
+    project.write_rows("completions.jsonl", [{"prompt": "a", "completions": [" ".join(ACTING)]}])
+    project.reward("raise ValueError(completions[0])")
+    monkeypatch.setattr(sys, "argv", ["baton", "run", "pipeline.yaml", *STORED, "train=null"])
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
+    with pytest.raises(SystemExit, match="1"):
+        orchestrate.main()
+    for output in (capsys.readouterr().err.partition("error: ")[2], baton("status", "run")):
+        assert INERT[3] in output and not set(output) & set("\x1b\x07\r\u202e")
 
 
 def test_without_a_terminal_a_run_logs_one_plain_line_for_each_step(baton, watched):

@@ -21,6 +21,7 @@ from stages.core.placement import Place, visible_gpus, worker_environment
 from stages.core.plan import Plan
 from stages.core.processes import child_environment, stage_command
 from stages.loop.launcher import Launcher
+from stages.report.tracking.follower import require_trackers
 
 _LOG_TAIL_LINES = 20
 
@@ -44,6 +45,8 @@ def find_all(plan: Plan) -> Findings:
         Launcher(plan.run, lambda line: None).plan_places()
     with findings.collecting():
         _require_run_dir(plan)
+    with findings.collecting():
+        require_trackers(config.track)
     with tempfile.TemporaryDirectory(prefix="baton-check-") as scratch:
         folder = Path(scratch)
         set_up_scratch(plan, folder)

@@ -1,7 +1,7 @@
 """The part of `check` that `run` does first. It starts no process, and imports no extra."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from stages.core.config import Config
 from stages.core.errors import InputError, missing_extra
@@ -9,7 +9,7 @@ from stages.core.plan import Plan
 from stages.core.processes import stage_command
 
 
-def quick_check(plan: Plan, say: Callable[[str], None]) -> None:
+def quick_check(plan: Plan) -> None:
     """What needs a tokenizer is left to the workers, which try the data before anything is sampled."""
     if len(plan.done) == len(plan.steps):
         return

@@ -13,7 +13,7 @@ from stages.core.run import Run
 from stages.core.sources import is_on_hub
 from stages.report.lineage import data_sources, lineage, sources_by_digest
 from stages.report.lines import with_interval
-from stages.report.public import public, public_name
+from stages.report.secrets import public, public_name
 
 # By algorithm: the hub's name for the task, and the class that loads the model.
 _TASKS = {

@@ -1,5 +1,6 @@
-"""A prompt's responses with all that the run made of them, for the page and for `baton show`."""
+"""A prompt's responses with all that the run made of them, for the page, `baton show` and trackers."""
 
+import json
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from stages.core.tables import (
     DROPPED,
     LOSSES,
     PAIRS,
+    PROMPTS,
     ROLLOUTS,
     SCORES,
     SELECTED,
@@ -57,15 +59,19 @@ class Group:
 
 
 def rounds(plan: Plan, held_out: bool) -> list[Round]:
-    done, found = plan.done, []
-    for index in range(plan.iterations + held_out):
-        validated = done.get(f"validate/{index}") if held_out else None
-        # A loss is measured on the same responses for every policy.
-        name = f"{'eval-' * held_out}{{}}/{0 if validated else index}".format
-        if sampled := done.get(name("generate")) or done.get(name("slice")):
-            built = done.get(name("build")) or done.get(name("slice"))
-            found.append(Round(index, held_out, sampled, done.get(name("score")), built, validated))
-    return found
+    found = (find_round(plan, index, held_out) for index in range(plan.iterations + held_out))
+    return [round_ for round_ in found if round_]
+
+
+def find_round(plan: Plan, index: int, held_out: bool) -> Round | None:
+    done = plan.done
+    validated = done.get(f"validate/{index}") if held_out else None
+    # A loss is measured on the same responses for every policy.
+    name = f"{'eval-' * held_out}{{}}/{0 if validated else index}".format
+    if not (sampled := done.get(name("generate")) or done.get(name("slice"))):
+        return None
+    built = done.get(name("build")) or done.get(name("slice"))
+    return Round(index, held_out, sampled, done.get(name("score")), built, validated)
 
 
 def read_shard(store: Store, manifest: Manifest, name: str, columns: Collection[str] | None = None) -> Any:
@@ -208,3 +214,21 @@ def prompt_sources(plan: Plan, held_out: bool) -> list[Manifest]:
         for name in plan.steps
         if name.startswith("prepare/") and name != other and name in plan.done
     ]
+
+
+def prompts(plan: Plan, held_out: bool, ids: Collection[str] | None = None) -> Iterator[tuple[str, Any]]:
+    """Each one's id, and its text or messages."""
+    for made in prompt_sources(plan, held_out):
+        where = None if ids is None else ("prompt_id", ids)
+        for row in PROMPTS.stream(plan.run.store, made, ["prompt_id", "prompt_json"], where):
+            yield row["prompt_id"], json.loads(row["prompt_json"])
+
+
+def prompt_lines(plan: Plan, held_out: bool, ids: Collection[str]) -> dict[str, str]:
+    """By id, as one text with a line for each turn."""
+    found = {}
+    for name, prompt in prompts(plan, held_out, ids):
+        found[name] = "\n".join(f"{role}: {text}" if role else text for role, text in turns(prompt))
+        if len(found) == len(ids):
+            break
+    return found

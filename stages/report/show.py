@@ -1,7 +1,6 @@
 """`baton show`: samples with their scores, in a terminal."""
 
-import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 
 from rich.console import Console
@@ -10,14 +9,15 @@ from rich.text import Text
 from stages.core.errors import InputError
 from stages.core.plan import Plan
 from stages.core.results import policy_version
-from stages.core.tables import PROMPTS, Row
+from stages.core.tables import Row
 from stages.report.lines import one_line, printable
 from stages.report.samples import (
     Group,
     Round,
     annotate,
     facts,
-    prompt_sources,
+    prompt_lines,
+    prompts,
     roles,
     rounds,
     shards_of_groups,
@@ -69,34 +69,18 @@ def _asked_rounds(plan: Plan, held_out: bool, index: int | None) -> list[Round]:
     return own
 
 
-def _prompts(plan: Plan, held_out: bool) -> Iterator[Row]:
-    for made in prompt_sources(plan, held_out):
-        yield from PROMPTS.stream(plan.run.store, made, ["prompt_id", "prompt_json"])
-
-
-def _matching_ids(plan: Plan, held_out: bool, prompt: str) -> set[str]:
-    needle = prompt.casefold()
+def _matching_ids(plan: Plan, held_out: bool, wanted: str) -> set[str]:
+    needle = wanted.casefold()
     return {
-        row["prompt_id"]
-        for row in _prompts(plan, held_out)
-        if row["prompt_id"] == prompt
-        or any(needle in text.casefold() for _, text in turns(json.loads(row["prompt_json"])))
+        name
+        for name, prompt in prompts(plan, held_out)
+        if name == wanted or any(needle in text.casefold() for _, text in turns(prompt))
     }
-
-
-def _texts(plan: Plan, held_out: bool, ids: Collection[str]) -> dict[str, str]:
-    texts = {}
-    for row in _prompts(plan, held_out):
-        if row["prompt_id"] in ids:
-            texts[row["prompt_id"]] = row["prompt_json"]
-            if len(texts) == len(ids):
-                break
-    return texts
 
 
 def _lines(plan: Plan, round_: Round, groups: list[Group], has_more: bool) -> Iterator[Text]:
     annotate(plan.run.store, round_, groups)
-    texts = _texts(plan, round_.held_out, {group.prompt_id for group in groups})
+    texts = prompt_lines(plan, round_.held_out, {group.prompt_id for group in groups})
     version = round_.sampled.settings.get("policy_version")
     origin = "stored responses" if version is None else f"samples of policy {version}"
     yield Text(f"{round_.title}{', held-out' * round_.held_out}: {origin}", "bold")
@@ -104,8 +88,7 @@ def _lines(plan: Plan, round_: Round, groups: list[Group], has_more: bool) -> It
         measured = ", ".join(f"{name} {value:.3g}" for name, value in (group.measured or {}).items())
         yield Text()
         yield Text(f"prompt {group.prompt_id}{f'  {measured}' * bool(measured)}", "bold cyan")
-        for role, text in turns(json.loads(texts.get(group.prompt_id, "[]"))):
-            yield from _quoted(f"{role}: {text}" if role else text, "", "cyan")
+        yield from _quoted(texts.get(group.prompt_id, ""), "", "cyan")
         own_roles = roles(group)
         for response in sorted(group.responses, key=_best_first):
             yield from _response_lines(response, own_roles.get(response["sample_id"]))

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from stages.core.activity import Activity, read_activity
 from stages.core.collector import collector_paused
@@ -13,7 +14,7 @@ from stages.core.plan import Plan
 from stages.core.results import evaluations
 from stages.core.step import STAGES, Step
 from stages.core.store import POLICY
-from stages.report.lines import describe_fork
+from stages.report.lines import describe_fork, printable
 from stages.report.terminal_tables import evaluation_table, print_table
 
 _STYLES = {
@@ -73,7 +74,7 @@ def print_status(status: dict[str, Any], console: Console) -> None:
         console.print()
         print_table(evaluation_table(status["evaluations"]), console)
     for name, error in status["errors"].items():
-        console.print(f"\n{name}: {error}", markup=False, soft_wrap=True)
+        console.print(Text(printable(f"\n{name}: {error}")), soft_wrap=True)
 
 
 def _active_keys(plan: Plan) -> set[str]:

@@ -13,9 +13,8 @@ from rich.text import Text
 
 from stages.core.config.score import RewardModelConfig
 from stages.core.plan import Plan
-from stages.core.prompt_order import read_pace
 from stages.core.results import evaluations
-from stages.core.tables import PROMPTS, ROLLOUTS, built_table, index_by
+from stages.core.step import built_name
 from stages.report.lines import number, printable, with_interval
 from stages.report.page.stamp import report_file
 from stages.report.terminal_tables import evaluation_table, print_table
@@ -47,7 +46,7 @@ def _reasoning_tables(figures: dict[str, Any]) -> Iterator[Table]:
         yield table
 
 
-def print_summary(plan: Plan, console: Console) -> None:
+def print_summary(plan: Plan, console: Console, *, with_samples: bool = True) -> None:
     config, root = plan.run.config, plan.run.store.root
     lines = []
     if figures := evaluations(plan):
@@ -58,16 +57,17 @@ def print_summary(plan: Plan, console: Console) -> None:
             print_table(table, console)
         if "scorers" in figures[0]:
             lines += ["", *_scorer_lines(plan, figures[0], figures[-1])]
-    if config.data.has_held_out and config.generate and not config.evaluates_by_loss:
+    if with_samples and config.data.has_held_out and config.generate and not config.evaluates_by_loss:
         lines += _sample_lines(plan, plan.iterations if config.train else 0)
-    pace = read_pace(plan.run.store, plan.done["prepare/train"])
+    pace = plan.done["prepare/train"].summary["pace"]
     if plan.stopped:
         lines += ["", plan.stopped]
-    elif config.iterations < pace.iterations:
+    elif config.iterations < pace["iterations"]:
+        used = config.iterations * pace["prompts"] // pace["iterations"]
         lines += [
             "",
-            f"warning: the data was prepared for {pace.iterations} iterations, so this run used "
-            f"{pace.start_of(config.iterations)} of its {pace.prompts} rows; see data.prompts_per_iteration",
+            f"warning: the data was prepared for {pace['iterations']} iterations, so this run used "
+            f"{used} of its {pace['prompts']} rows; see data.prompts_per_iteration",
         ]
     run_dir = shlex.quote(str(root))
     if config.train:
@@ -79,7 +79,7 @@ def print_summary(plan: Plan, console: Console) -> None:
             f"Another config can name {run_dir} as a model.",
         ]
     else:
-        what = built_table(config.material).name if config.build else "scores" if config.score else "rollouts"
+        what = built_name(config.material) if config.build else "scores" if config.score else "rollouts"
         lines += ["", f"To read the results: baton export {run_dir} {what} --to {what}.jsonl"]
     report = report_file(plan)
     lines.append(f"The report is {report}" if report.exists() else f"For a report: baton report {run_dir}")
@@ -105,6 +105,8 @@ def _scorer_lines(plan: Plan, first: dict[str, Any], last: dict[str, Any]) -> li
 
 def _sample_lines(plan: Plan, last_policy: int) -> list[str]:
     """The first held-out prompts, not the most flattering ones."""
+    from stages.core.tables import PROMPTS, ROLLOUTS, index_by  # a run with nothing to do needs no pyarrow
+
     store = plan.run.store
     prompts = next(PROMPTS.shards(store, plan.done["prepare/eval"]))[:_SAMPLES]
     samples = {}

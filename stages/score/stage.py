@@ -178,6 +178,7 @@ class ScoreStage(Stage):
             for title in titles
         }
         rules, rewards = self._rules(job), array("d")
+        scores = {title: array("d") for title in titles}
         dropped: Counter[str] = Counter()
         for shard, rollouts in enumerate(ROLLOUTS.shards(self.run.store, job.inputs["rollouts"])):
             rows = [
@@ -191,9 +192,14 @@ class ScoreStage(Stage):
             ]
             scores_table(self.config.running(held_out)).write(job.folder, rows, shard)
             rewards.extend(row["reward"] for row in rows if row["reward"] is not None)
+            for title, own in scores.items():
+                own.extend(value for row in rows if (value := row[f"score/{title}"]) is not None)
             dropped.update(row["reason"] for row in rows if row["reward"] is None)
         job.count(read=job.inputs["rollouts"].rows.kept, kept=len(rewards), dropped=dropped.elements())
-        job.summary = {"reward_mean": fmean(rewards) if rewards else None}
+        job.summary = {
+            "reward_mean": fmean(rewards) if rewards else None,
+            "scorers": {title: {"mean": fmean(own)} for title, own in scores.items() if own},
+        }
 
     def _check_unfinished(self, job: Job) -> None:
         if job.step.held_out or job.step.continues or self.run.config.generate is None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from stages.core.tables import Row
 from stages.report.lines import printable
-from stages.report.page.secrets import Scrubber
 from stages.report.samples import Group, facts, roles, steps_of, turns
+from stages.report.secrets import Scrubber
 
 # docs/watching.md states these.
 RESPONSES = 8

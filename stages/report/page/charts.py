@@ -133,13 +133,14 @@ def _samples(history: History) -> Iterator[Chart]:
         else set()
     )
     names = [name for _, figures in held_out for name in figures.get("scorers", ())]
-    for name in dict.fromkeys([*(name for one in excerpts for name in one.scorers), *names]):
+    means = history.scorer_means()
+    for name in dict.fromkeys([*(name for own in means.values() for name in own), *names]):
         yield chart(
             f"Scorer {name}",
             "For evaluation only: never trained on."
             if name in eval_only
             else "Its own value, before any weight.",
-            _line("training", ((one.round.index, one.scorers.get(name)) for one in excerpts)),
+            _line("training", ((index, own.get(name)) for index, own in means.items())),
             _banded(
                 "held-out",
                 [(at, own.get("scorers", {}).get(name, {})) for at, own in held_out],

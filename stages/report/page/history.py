@@ -57,6 +57,14 @@ class History:
             sorted((found | {one.round.index: one.groups for one in self.excerpts if one.groups}).items())
         )
 
+    def scorer_means(self) -> dict[int, dict[str, float]]:
+        """By iteration and scorer. An earlier release's manifests lack them, so the samples stand in."""
+        found = {one.round.index: one.scorers for one in self.excerpts}
+        for index, made in self.of_kind("score"):
+            if "scorers" in made.summary:
+                found[index] = {name: own["mean"] for name, own in made.summary["scorers"].items()}
+        return dict(sorted(found.items()))
+
     def symptoms(self) -> dict[str, list[Symptom]]:
         """By title, each time that it showed."""
         watch = Watch(self.config)
@@ -122,8 +130,7 @@ class History:
                 )
         if any(len(ROLLOUTS.file_names(one.round.sampled)) > 1 for one in self.excerpts):
             self.left_out.append(
-                "Each scorer's mean in training, and any other figure that no manifest holds, "
-                "is of each iteration's first shard."
+                "The browser's responses, and any figure that no manifest holds, are of each first shard."
             )
         built = (one.round.built for one in self.excerpts if one.round.built)
         tables = (PAIRS, SELECTED, STEPS, DROPPED)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # A refresh earns a rest this many times as long as it took, so that they take at most 1% of a long run.
 _REST = 100
-_CREDIT_SECONDS = 60  # of rest that can be put off, so that a few quick iterations each get theirs
+_CREDIT_SECONDS = 20  # of rest that can be put off, so that a few quick iterations each get theirs
 
 
 class PageKeeper:

@@ -13,7 +13,6 @@ from stages.core.manifest import Manifest
 from stages.core.plan import Plan
 from stages.core.tables import METRICS, PROMPTS, ROLLOUTS, Row
 from stages.report.page.cards import card, prompt_card
-from stages.report.page.secrets import Scrubber
 from stages.report.page.settings import settings_of
 from stages.report.samples import (
     Group,
@@ -24,6 +23,7 @@ from stages.report.samples import (
     read_shard,
     shards_of_groups,
 )
+from stages.report.secrets import Scrubber
 
 Item = TypeVar("Item")
 

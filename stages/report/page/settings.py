@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stages.core.run import Run
-from stages.report.page.secrets import Scrubber
+from stages.report.secrets import Scrubber
 
 _LONGEST = 400
 

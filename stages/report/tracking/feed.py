@@ -11,7 +11,7 @@ from stages.core.errors import DamageError
 from stages.core.plan import Plan
 from stages.core.run import Run
 from stages.core.tables import Row
-from stages.report.tracking.history import AXES, History, kind_of
+from stages.report.tracking.figures import AXES, Figures, kind_of
 from stages.report.tracking.ledger import Ledger, Sent
 from stages.report.tracking.samples import sample_rows
 
@@ -36,7 +36,7 @@ class Feed:
     def __init__(self, plan: Plan, tracker: str, sink: type[Sink], say: Callable[[str], None]) -> None:
         """`say` is given an empty line whenever there is progress."""
         self.plan, self.tracker, self.say = plan, tracker, say
-        self._history, self._ledger = History(plan), Ledger.read(plan.run, tracker)
+        self._figures, self._ledger = Figures(plan), Ledger.read(plan.run, tracker)
         self._sink_class = sink
         self._sink: Sink | None = None
 
@@ -48,13 +48,13 @@ class Feed:
         elif self._is_undecided():
             return
         rewound = set()
-        for name, made in self._history.finished().items():
+        for name, made in self._figures.finished().items():
             if kind_of(name) in rewound or not self._ledger.has(name, made.key, made.digest):
                 with contextlib.suppress(DamageError):  # it is sent once it has been made again
-                    self._send(name, self._history.lines(name), self._samples(name))
+                    self._send(name, self._figures.lines(name), self._samples(name))
                     self._ledger.sent[name] = Sent(key=made.key, digest=made.digest)
                     rewound |= {kind_of(name)} if self._sink_class.REWINDS else set()
-        if (unfinished := self._history.unfinished()) and unfinished[1]:
+        if (unfinished := self._figures.unfinished()) and unfinished[1]:
             task, lines = unfinished
             checksums = self._send(task.step.name, lines, [])
             self._ledger.sent[task.step.name] = Sent(key=task.key, checksums=checksums)

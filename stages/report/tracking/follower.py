@@ -11,7 +11,7 @@ from stages.core.errors import missing_extra
 from stages.core.manifest import Manifest
 from stages.core.plan import Plan
 from stages.core.step import Step
-from stages.report.tracking.history import History
+from stages.report.tracking.figures import Figures
 from stages.report.tracking.ledger import Ledger
 from stages.report.tracking.metrics_file import MetricsFile
 from stages.report.tracking.tracker_process import REFRESH, RELOAD, TrackerProcess
@@ -29,18 +29,20 @@ def require_trackers(track: TrackConfig) -> None:
 class Tracking:
     def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
         require_trackers(plan.run.config.track)
-        self._run, self._history = plan.run, History(plan)
-        self._file = MetricsFile(self._history)
+        self._run, self._figures = plan.run, Figures(plan)
+        self._file = MetricsFile(self._figures)
         self._trackers = [TrackerProcess(plan.run, name, say) for name in plan.run.config.track.trackers]
         self._next_poll = 0.0
 
     def running(self, step: Step, activity: Activity | None) -> None:
+        """The file is written now, while a worker is busy, and not between two steps."""
         if time.monotonic() >= self._next_poll:
             self._next_poll = time.monotonic() + _POLL_SECONDS
-            self._update(b"")
+            self._tell(b"")
+            self._file.update()
 
     def finished(self, step: Step, manifest: Manifest) -> None:
-        self._update(RELOAD if manifest.attempt else REFRESH)
+        self._tell(RELOAD if manifest.attempt else REFRESH)
 
     def close(self) -> None:
         with contextlib.ExitStack() as ending:  # each part happens, even after a second Ctrl-C
@@ -51,16 +53,13 @@ class Tracking:
             finally:
                 self._finish_trackers()
 
-    def _update(self, news: bytes) -> None:
-        try:
-            self._file.update()
-        finally:
-            for tracker in self._trackers:
-                tracker.tell(news)
+    def _tell(self, news: bytes) -> None:
+        for tracker in self._trackers:
+            tracker.tell(news)
 
     def _finish_trackers(self) -> None:
         for tracker in self._trackers:
-            if not Ledger.read(self._run, tracker.name).has_all(self._history):
+            if not Ledger.read(self._run, tracker.name).has_all(self._figures):
                 tracker.tell()
             tracker.ask_to_finish()
         for tracker in self._trackers:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 from stages.core.hashing import digest_json
 from stages.core.location import Location
 from stages.core.run import Run
-from stages.report.tracking.history import History
+from stages.report.tracking.figures import Figures
 from stages.report.tracking.metrics_file import TRACKING_FOLDER
 
 
@@ -42,8 +42,8 @@ class Ledger(BaseModel):
         sent = self.sent.get(name)
         return sent is not None and (sent.key, sent.digest) == (key, digest)
 
-    def has_all(self, history: History) -> bool:
-        return all(self.has(name, made.key, made.digest) for name, made in history.finished().items())
+    def has_all(self, figures: Figures) -> bool:
+        return all(self.has(name, made.key, made.digest) for name, made in figures.finished().items())
 
 
 def wandb_place(run: Run) -> tuple[str, str | None]:

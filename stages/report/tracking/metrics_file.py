@@ -5,20 +5,20 @@ import contextlib
 from stages.core.errors import DamageError
 from stages.core.growing_file import GrowingFile
 from stages.core.hashing import digest_json
-from stages.report.tracking.history import History, kind_of
+from stages.report.tracking.figures import Figures, kind_of
 
 METRICS_FILE = "metrics.jsonl"
 TRACKING_FOLDER = "tracking"
 
 
 class MetricsFile:
-    def __init__(self, history: History) -> None:
-        root = history.plan.run.store.root
-        self._history, self._file = history, GrowingFile(root / METRICS_FILE)
+    def __init__(self, figures: Figures) -> None:
+        root = figures.plan.run.store.root
+        self._figures, self._file = figures, GrowingFile(root / METRICS_FILE)
         # It says what the file holds, so that a run with nothing to do reads no table. A killed command
         # leaves none.
         self._stamp = root / TRACKING_FOLDER / "metrics.stamp"
-        self._written = {name: made.prefix for name, made in history.finished().items()}
+        self._written = {name: made.prefix for name, made in figures.finished().items()}
         self._live: dict[str, list[str]] = {}  # the lines written so far of an unfinished step
         self._is_right: bool | None = None  # whether the file holds just those two
         self._is_stamped = True
@@ -36,7 +36,7 @@ class MetricsFile:
 
     def close(self) -> None:
         self.update()
-        in_order = [name for name in self._history.finished() if name in self._written]
+        in_order = [name for name in self._figures.finished() if name in self._written]
         if sorted(self._written, key=kind_of) != sorted(in_order, key=kind_of):
             self._rewrite()  # an earlier policy was evaluated after a later one
         self._file.flush()
@@ -52,14 +52,14 @@ class MetricsFile:
 
     def _new_lines(self) -> list[str] | None:
         """They count as written from here on. None if something that was written no longer holds."""
-        done, found = self._history.finished(), {}
+        done, found = self._figures.finished(), {}
         if any(name not in done or done[name].prefix != prefix for name, prefix in self._written.items()):
             return None
         for name in [name for name in done if name not in self._written]:
             with contextlib.suppress(DamageError):  # its lines come once it has been made again
-                found[name] = self._history.lines(name)
+                found[name] = self._figures.lines(name)
                 self._written[name] = done[name].prefix
-        earlier, unfinished = self._live, self._history.unfinished()
+        earlier, unfinished = self._live, self._figures.unfinished()
         self._live = {unfinished[0].step.name: unfinished[1]} if unfinished and unfinished[1] else {}
         found |= self._live
         if any(found.get(name, [])[: len(lines)] != lines for name, lines in earlier.items()):

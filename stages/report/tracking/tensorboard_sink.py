@@ -15,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from stages.core.growing_file import GrowingFile
 from stages.core.run import Run
 from stages.core.tables import Row
-from stages.report.public import public
+from stages.report.secrets import public
 from stages.report.tracking.ledger import Ledger
 
 

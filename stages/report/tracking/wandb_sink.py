@@ -9,8 +9,8 @@ import wandb
 from stages.core.run import Run
 from stages.core.tables import Row
 from stages.core.working_folder import working_folder
-from stages.report.public import public
-from stages.report.tracking.history import AXES
+from stages.report.secrets import public
+from stages.report.tracking.figures import AXES
 from stages.report.tracking.ledger import Ledger, wandb_place
 
 # Left alone, the client also sends the host's name, the command line, git's state, the code and the console.

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator
-from statistics import fmean
 from typing import Any
 
 from stages.core.manifest import Manifest
@@ -27,7 +26,7 @@ def kind_of(name: str) -> str:
     return name.partition("/")[0]
 
 
-class History:
+class Figures:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._names: list[str] = []
@@ -42,20 +41,19 @@ class History:
 
     def lines(self, name: str) -> list[str]:
         """Of a finished step. Raises DamageError if its files cannot be trusted."""
-        from stages.core.tables import METRICS  # a run with nothing to do needs no pyarrow
-
         step, made = self.plan.steps[name], self.plan.done[name]
         figures: dict[str, Any] = made.summary | {"dropped": made.rows.dropped}
         if step.kind == "evaluate":
             return [_line("evaluate", {"policy": step.policy}, figures)]
         place, figures["seconds"] = {"iteration": step.iteration}, made.seconds
         if step.kind == "train":
+            from stages.core.tables import METRICS  # a run with nothing to do needs no pyarrow
+
             rows = enumerate(METRICS.stream(self.plan.run.store, made), self._steps_before(name) + 1)
             return [*(_step_line(step.iteration, *row) for row in rows), _line("update", place, figures)]
         if step.kind == "generate" and made.rows.kept:
             figures |= {"samples": made.rows.kept, "length_mean": figures["tokens"] / made.rows.kept}
         elif step.kind == "score":
-            figures["scorers"] = self._scorer_means(made)
             scorers = (entry.name for entry in made.inputs.values() if kind_of(entry.name) == "scorer")
             figures["seconds"] += sum(self.plan.done[one].seconds for one in scorers if one in self.plan.done)
         return [_line(step.kind, place, figures)]
@@ -81,17 +79,6 @@ class History:
             self.plan.done.get(f"train/{index}") for index in range(self.plan.steps[name].iteration or 0)
         )
         return sum(made.summary["steps"] for made in earlier if made)
-
-    def _scorer_means(self, made: Manifest) -> dict[str, Any]:
-        from stages.core.tables import SCORES
-
-        titles = [role.removeprefix("values/") for role in made.inputs if role.startswith("values/")]
-        values: dict[str, list[float]] = {title: [] for title in titles}
-        for row in SCORES.stream(self.plan.run.store, made, [f"score/{title}" for title in titles]):
-            for title in titles:
-                if (value := row[f"score/{title}"]) is not None:
-                    values[title].append(value)
-        return {title: {"mean": fmean(own)} for title, own in values.items() if own}
 
 
 def _step_line(iteration: int | None, step: int, figures: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Keeping secrets out of the page. A config cannot hold one by name, but an error or a shell line can."""
+"""Keeping secrets out of what is shared: the page, a model card and a tracker's copy of the config."""
 
 import os
 import re
@@ -15,9 +15,15 @@ _CREDENTIALS = re.compile(
 )
 # Settings whose values are free text for a shell or a scheduler.
 _OPAQUE = re.compile(r"\.(env\.|slurm\.(setup|options))")
+# Placement, addresses and shell lines, at any depth. None of them shapes a model.
+_PRIVATE = frozenset(
+    {"run_dir", "launcher", "track", "python", "env", "slurm", "url", "api_key_env", "import_root"}
+)
 
 
 class Scrubber:
+    """For the page, which shows errors and every setting."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         named = {value for key, value in settings.items() if key.endswith(".api_key_env")}
         values = {
@@ -38,3 +44,21 @@ class Scrubber:
 
     def setting(self, key: str, text: str) -> str:
         return HIDDEN if _OPAQUE.search(key) else self.message(text)
+
+
+def public(value: Any) -> Any:
+    """Settings as they may leave the machine: without its paths, and without what could hold a secret."""
+    if isinstance(value, dict):
+        return {name: public(inner) for name, inner in value.items() if name not in _PRIVATE}
+    if isinstance(value, list | tuple):
+        return [public(inner) for inner in value]
+    return public_name(value) if isinstance(value, str) else value
+
+
+def public_name(source: str) -> str:
+    """A path or URL is cut to its last part, without any query. Hub names and other text stay whole."""
+    if re.match(r"[\w+:-]+://", source):
+        source = re.split(r"[?#]", source)[0]
+    elif not re.match(r"/[^/\n]+/", source):
+        return _CREDENTIALS.sub(HIDDEN, source)
+    return _CREDENTIALS.sub(HIDDEN, source).rstrip("/").rpartition("/")[2]
