@@ -1,32 +1,50 @@
 """The command line, with real worker processes."""
 
 import json
+import os
 import re
 import shutil
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
+
+from stages.core import worker
 from stages.core.config_file import load_config
-from tests.support.project import BATON, CHECKOUT, REWARDS, digests
+from tests.support.project import BATON, CHECKOUT, REWARDS, STORED, digests
 
 HELD_OUT = ("data.eval=eval.jsonl", "iterations=2")
 
 
-def test_a_run_uses_warm_workers_reports_its_result_and_then_has_nothing_to_do(project):
-    output = project.baton("run", "pipeline.yaml", *HELD_OUT, "generate.engine=transformers")
-    plan = project.plan(*HELD_OUT)
-    assert "sampling with transformers" in output and "policy 2: " in output and "vowels: mean" in output
+def test_warm_workers_overlap_with_staleness_give_the_same_result_and_then_have_nothing_to_do(project):
+    # Nothing can be scored until iteration 1 has been sampled.
+    project.write(
+        "rewards.py",
+        f"{REWARDS}\nimport glob, time\nscore = vowels\ndef vowels(completions):\n"
+        f"    while not glob.glob('{project.folder}/run/artifacts/generate/1/*/manifest-0.json'):\n"
+        "        time.sleep(0.1)\n"
+        "    return score(completions)\n",
+    )
+    options = (*HELD_OUT, "iterations=3", "staleness=1")
+    output, plan = project.baton("run", "pipeline.yaml", *options), project.plan(*options)
+    assert "sampling with transformers" in output and "policy 3: " in output and "vowels: mean" in output
     assert Path(re.search("The model is in (.*)", output)[1], "model.safetensors").exists()
     assert plan.done["eval-generate/2"].summary["weights"] == "swapped"
-    assert digests(plan) == digests(project.run(*HELD_OUT, "run_dir=in_process"))
+    assert digests(plan) == digests(project.run(*options, "run_dir=in_process"))
 
     status = project.status()
-    assert status["state"] == "done" and [figures["policy"] for figures in status["evaluations"]] == [0, 1, 2]
+    assert status["state"] == "done" and [figures["policy"] for figures in status["evaluations"]] == [
+        0,
+        1,
+        2,
+        3,
+    ]
     generate = status["iterations"][1]["stages"]["generate"]
     assert (generate["state"], generate["digest"]) == ("done", plan.done["generate/1"].digest)
     assert "done" in project.baton("status", "pipeline.yaml")
-    assert "Wrote policy 2" in project.baton("export", "run", "model", "--to", "out")
+    assert "Wrote policy 3" in project.baton("export", "run", "model", "--to", "out")
 
     logs = {file.name: file.read_text() for file in project.folder.glob("run/logs/*.log")}
     assert len(logs) == 6 and "grad_norm" in logs["train.log"]
@@ -42,15 +60,30 @@ def test_a_run_uses_warm_workers_reports_its_result_and_then_has_nothing_to_do(p
     assert {file.name: file.read_text() for file in project.folder.glob("run/logs/*.log")} == logs
 
 
-def test_the_stages_by_hand_give_the_same_result_as_the_orchestrator(project):
-    project.baton("run", "pipeline.yaml", *HELD_OUT, "run_dir=orchestrated")
+def by_hand_here(name, *arguments):
+    """What `python -m stages.NAME` does, without the seconds that a new process takes to import torch."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "environ", os.environ.copy())
+        return worker._by_hand(name, worker._parser(name).parse_intermixed_args(arguments))
+
+
+def test_the_stages_by_hand_give_the_same_result_as_the_orchestrator(project, baton, monkeypatch):
+    baton.run(*HELD_OUT, "run_dir=orchestrated")
     refusal = project.by_hand("train", "--iteration", "0", code=2)
     assert "Start with: baton stage prepare pipeline.yaml" in refusal
-    for iteration in "01":
-        for stage in ("generate", "score", "build", "train"):
-            project.by_hand(stage, "--iteration", iteration, *HELD_OUT)
+    stages = ("generate", "score", "build", "train")
+    for stage in stages:  # the first starts a process that prepares the data
+        assert by_hand_here(stage, "pipeline.yaml", "--iteration", "0", *HELD_OUT) == 0
+    for stage in stages:
+        project.by_hand(stage, "--iteration", "1", *HELD_OUT)
     assert "already done" in project.by_hand("train", "--iteration", "1", *HELD_OUT)
-    project.by_hand("evaluate", "--iteration", "1", *HELD_OUT)
+
+    def run_here(command, **options):
+        module, *arguments = command[command.index("-m") + 1 :]
+        return SimpleNamespace(returncode=by_hand_here(module.removeprefix("stages."), *arguments))
+
+    monkeypatch.setattr(worker, "subprocess", SimpleNamespace(run=run_here))
+    assert by_hand_here("evaluate", "pipeline.yaml", "--iteration", "1", *HELD_OUT) == 0
     expected = digests(project.plan(*HELD_OUT, "run_dir=orchestrated"))
     unasked = {"eval-generate/1", "eval-scorer/1/vowels", "eval-score/1", "evaluate/1", "evaluate/0"}
     unasked.add("eval-reference/1/policy-0")
@@ -73,26 +106,12 @@ def test_forcing_a_stage_makes_what_follows_stale_only_if_its_output_differs(pro
     assert [stage["state"] for stage in stages.values()] == ["done", "done", "stale", "stale"]
 
 
-def test_with_staleness_generation_overlaps_the_rest_and_timing_changes_nothing(project):
-    # Scoring iteration 0 cannot end until iteration 1 has been sampled.
-    project.write(
-        "rewards.py",
-        f"{REWARDS}\nimport glob, time\nscore = vowels\ndef vowels(completions):\n"
-        f"    while not glob.glob('{project.folder}/run/artifacts/generate/1/*/manifest-0.json'):\n"
-        "        time.sleep(0.1)\n"
-        "    return score(completions)\n",
-    )
-    options = ("iterations=3", "staleness=1")
-    project.baton("run", "pipeline.yaml", *options)
-    assert digests(project.plan(*options)) == digests(project.run(*options, "run_dir=in_turn"))
-
-
 def test_bad_input_gets_a_message_and_exit_code_2_even_from_a_worker(project):
     project.write("broken.jsonl", "{")
     for arguments, message in [
         (("run", "pipeline.yaml", "train.bta=1"), "Did you mean train.beta?"),
         (("run", "nothing.yaml"), "nothing.yaml: No such file"),
-        (("run", "pipeline.yaml", "data.train=broken.jsonl", "train=null"), "broken.jsonl, line 1"),
+        (("run", "pipeline.yaml", *STORED, "data.train=broken.jsonl", "train=null"), "broken.jsonl, line 1"),
         (("run", "pipeline.yaml", "train.python=./nothing"), "train.python: cannot run"),
         (("stage", "score", "pipeline.yaml", "--iteration", "5"), "It runs for --iteration 0 to 0"),
         (("stage", "trian", "pipeline.yaml"), "The stages are"),

@@ -235,6 +235,15 @@ def test_only_a_run_that_changes_something_writes_the_page(project, baton):
     assert "For a report: baton report" in baton.run(*options) and not file.exists()
 
 
+def test_a_page_and_a_metrics_file_that_cannot_be_written_fail_no_run(project, baton):
+    for name in ("report.html", "metrics.jsonl"):
+        (project.folder / "run" / name).mkdir(parents=True)
+    output = baton.run(*STORED, "train=null", "iterations=2")
+    assert baton.status()["state"] == "done"
+    for name in ("the report", "tracking"):
+        assert output.count(f"warning: {name} failed, and the run goes on") == 1
+
+
 class Following:
     """Shows a finished run to a keeper step by step, as the scheduler does, on a clock of its own."""
 

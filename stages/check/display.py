@@ -82,9 +82,9 @@ def _data(findings: Findings) -> Iterator[str]:
 def _steps(steps: Steps) -> Iterator[str]:
     yield f"iterations: {steps.iterations:,}, over {steps.rows:,} rows ({steps.passes:.0%} of the data)"
     if steps.samples:
-        yield f"responses sampled to them: {steps.samples:,}"
+        yield f"responses to sample: {steps.samples:,}"
     if steps.optimizer_steps is not None:
-        bound = "" if steps.is_exact else ", at most: a prompt that gives nothing to learn from is left out"
+        bound = "" if steps.is_exact else " at most, since a prompt with nothing to learn from is left out"
         yield f"optimizer steps: {steps.optimizer_steps:,}{bound}"
     yield f"{steps.done:,} of the plan's {steps.total:,} steps are done"
 

@@ -61,7 +61,7 @@ def _rehearse(rehearsal: Rehearsal, findings: Findings, *, shows: bool) -> None:
     title, scorer = rehearsal.config.title, rehearsal.scorer
     if shows and rehearsal.sample:
         findings.examples.append(_example(rehearsal))
-        what = "prompt + response" if rehearsal.is_real else "prompt"
+        what = "prompt + response" if rehearsal.is_real else "prompt + one word"
         findings.lengths += Lengths.measure(f"{what}, for {title}", rehearsal.lengths, scorer.max_tokens)
     with findings.collecting():
         rehearsal.try_out()

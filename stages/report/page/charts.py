@@ -46,6 +46,7 @@ def overlay(histories: Sequence[History]) -> list[Chart]:
                 series.run = number
             if (first := merged.setdefault(chart.title, chart)) is not chart:
                 first.series += chart.series
+                first.x = max(first.x, chart.x, key=len)
     return [
         chart for chart in merged.values() if chart.series and (chart.kind != "stack" or len(histories) == 1)
     ]
@@ -114,13 +115,12 @@ def _selection(figures: Row) -> Chart:
 
 def _samples(history: History) -> Iterator[Chart]:
     sampled, excerpts, groups = history.of_kind("generate"), history.excerpts, history.groups().items()
-    # Policy i is the one that iteration i starts from, so the two share an axis.
-    x = "iteration, or policy" if history.held_out else "iteration"
     held_out = [(figures["policy"], figures) for figures in spaced(history.evaluations, CHARTED)]
 
     def chart(title: str, note: str, *series: Series, **options: Any) -> Chart:
-        has_both = any(one.name == "held-out" and one.points for one in series)
-        return Chart(title, note, x if has_both else "iteration", list(series), SAMPLES, **options)
+        # Policy i is the one that iteration i starts from, so the two share an axis.
+        axes = {"policy" if one.name == "held-out" else "iteration" for one in series if one.points}
+        return Chart(title, note, ", or ".join(sorted(axes)), list(series), SAMPLES, **options)
 
     def summarised(kind: str, figure: Callable[[Row], float | None]) -> Iterator[tuple[int, float | None]]:
         return ((index, figure(made.summary)) for index, made in history.of_kind(kind))
@@ -176,7 +176,7 @@ def _samples(history: History) -> Iterator[Chart]:
     ]
     yield chart(
         "Ties and duplicates",
-        "Prompts with one reward; samples that repeat.",
+        "Prompts whose rewards all tie; samples that repeat.",
         _line("tied", tied),
         _line("duplicates", summarised("generate", itemgetter("duplicate_share"))),
         is_share=True,
@@ -231,7 +231,12 @@ _LOGGED = (
         False,
         ("rewards/margins", "margin"),
     ),
-    ("KL from the reference", "Nats per response, on the training batches.", False, ("objective/kl",)),
+    (
+        "KL from the reference",
+        "Nats a response. A batch's estimate can be negative.",
+        False,
+        ("objective/kl",),
+    ),
     ("Entropy", "Nats per token.", False, ("policy/entropy_avg", "ppo/policy/entropy", "entropy")),
     ("Clipped share", "Of the policy's ratios.", True, ("policy/clipfrac_avg", "ppo/policy/clipfrac")),
     ("Value loss", "The critic's.", False, ("ppo/loss/value",)),

@@ -12,6 +12,7 @@ from stages.report.page.history import History
 from stages.report.page.standing import closing_kind
 from stages.report.page.timeline import duration
 
+WORK_TIME = "Time at work"
 _MESSAGE_CHARACTERS = 1500
 
 
@@ -96,7 +97,7 @@ def _tiles(history: History) -> Iterator[Tile]:
         yield Tile("Wins", f"{last['win_rate']:.0%}", "against policy 0")
     if last.get("kl") is not None:
         yield Tile("KL", figure(last["kl"]), "nats from policy 0")
-    yield from tile("Tokens", "length_mean", first, last)
+    yield from tile("Tokens a response", "length_mean", first, last)
     yield from tile("Held-out loss", "loss", first, last)
     yield from tile("Held-out accuracy", "accuracy", first, last, is_share=True)
     yield from tile("Step AUC", "auc", first.get("steps", {}), last.get("steps", {}))
@@ -110,7 +111,7 @@ def _tiles(history: History) -> Iterator[Tile]:
     if history.made:
         responses = sum(one.sampled.rows.kept for one in history.rounds)
         seconds = sum(made.seconds for _, made in history.made)
-        yield Tile("Time in steps", duration(seconds), f"{responses:,} responses")
+        yield Tile(WORK_TIME, duration(seconds), f"{responses:,} training responses")
 
 
 def _alerts(history: History) -> Iterator[Alert]:

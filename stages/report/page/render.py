@@ -18,7 +18,7 @@ from stages.core.tables import Row
 from stages.report.lines import printable
 from stages.report.page.charts import HELD_OUT, SAMPLES, TRAINING, overlay
 from stages.report.page.history import History
-from stages.report.page.overview import overview
+from stages.report.page.overview import WORK_TIME, overview
 from stages.report.page.settings import compare
 from stages.report.page.timeline import timeline
 
@@ -34,10 +34,11 @@ def render(histories: Sequence[History], stamp: str = "") -> bytes:
         "timelines": timelines,
         **_samples(histories),
     }
+    labels = dict.fromkeys(tile.label for run in runs for tile in run["tiles"])
     scripts, policy = _scripts()
     markup = _template().render(
         runs=runs,
-        tile_labels=list(dict.fromkeys(tile.label for run in runs for tile in run["tiles"])),
+        tile_labels=sorted(labels, key=WORK_TIME.__eq__),
         sections=(HELD_OUT, SAMPLES, TRAINING),
         charts=charts,
         timelines=timelines,

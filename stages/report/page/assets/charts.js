@@ -21,7 +21,7 @@ const literal = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
 function axis(more) {
-  return { gridcolor: themed("--line"), zeroline: false, automargin: true, exponentformat: "e", ...more };
+  return { gridcolor: themed("--line"), zeroline: false, automargin: true, exponentformat: "e", ticklabelstandoff: 3, ...more };
 }
 
 function layout(more) {
