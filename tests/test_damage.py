@@ -20,6 +20,7 @@ from tests.support.project import BATON, REWARDS, digests, policy_folder
 
 OPTIONS = ("generate.shard_size=4", "data.prompts_per_iteration=null", "train.save_seconds=0", "iterations=2")
 METHODS = {"dpo": ("staleness=1", "data.eval=eval.jsonl"), "ppo": ("train.algorithm=ppo",)}
+MADE_BY_NO_STEP = ("run.json", "report.html", "metrics.jsonl", "tracking/metrics.stamp")
 
 
 def cut(file):
@@ -54,12 +55,11 @@ def test_each_kind_of_file_is_found_and_made_again_alone(project, baton, monkeyp
     baton.run(*options)
     expected = digests(baton.plan())
     kinds = sorted({kind_of(file, run) for file in run.rglob("*") if file.is_file() and file.stat().st_size})
-    kinds.remove("report.html")  # no step reads it
     assert len(kinds) > 24
     for kind in kinds:
         plan = baton.plan()
         places = {name: run / made.prefix for name, made in plan.done.items()}
-        current = {run / "run.json": None}
+        current = dict.fromkeys(run / name for name in MADE_BY_NO_STEP)
         for name, made in plan.done.items():
             current |= {places[name] / file: name for file in made.files}
             current[places[name].with_name(f"manifest-{made.attempt}.json")] = name

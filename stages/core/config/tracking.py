@@ -6,6 +6,8 @@ from stages.core.config.fields import Section, Text
 
 
 class TrackConfig(Section):
+    """Trackers that get the run's figures too. `metrics.jsonl` is written without any."""
+
     wandb: bool = False
     """Send the metrics, sample tables and settings to Weights & Biases. Needs the `wandb` extra."""
     tensorboard: bool = False
