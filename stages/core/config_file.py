@@ -26,7 +26,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. `baton init` writes a config to start from.") from None
     values = parse_yaml(text, str(path))
-    if not isinstance(values, dict):
+    if type(values) is not dict:
         raise InputError(f"{path}: expected settings, one `key: value` a line.")
     _fill_bare_sections(values, text)
     try:

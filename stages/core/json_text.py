@@ -5,6 +5,7 @@ from typing import Any
 
 from stages.core.errors import InputError
 
+MAX_NESTING = 64
 _HABITS = {
     "```": "remove the Markdown code fence",
     "//": "JSON has no comments",
@@ -31,6 +32,15 @@ def _unique_keys(items: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        if not (containers := [one for one in level if isinstance(one, dict | list | tuple)]):
+            return False
+        level = [inner for one in containers for inner in (one.values() if isinstance(one, dict) else one)]
+    return True
 
 
 def not_json(error: ValueError, name: str, first_line: int = 1) -> InputError:

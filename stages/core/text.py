@@ -18,8 +18,8 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _WESTERN = "windows-1252"
-# What Cyrillic, Greek or East Asian text turns into when it is taken for Windows-1252.
-_NOT_WESTERN = re.compile(r"[^\x00-\x7f\xa0‘’“”„«»–—…•]{4}|ƒ|\ufffd")
+# What UTF-8, or Cyrillic, Greek or East Asian text, turns into when it is taken for Windows-1252.
+_NOT_WESTERN = re.compile(r"[^\x00-\x7f\xa0‘’“”„«»–—…•]{4}|ƒ|\ufffd|[ÂÃ][\xa1-\xbf]|â€")
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -80,5 +80,5 @@ class TextReader:
         return self._fault(before, f"byte 0x{error.object[error.start]:02x} is not valid {encoding}")
 
     def _fault(self, before: str, cause: str) -> InputError:
-        line = self._line + before.count("\n")
+        line = self._line + len(re.findall(r"\r\n?|\n", before))
         return InputError(f"{self._name}, line {line}: {cause}. Save the file as UTF-8.")

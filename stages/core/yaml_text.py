@@ -6,12 +6,13 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.reader import ReaderError
 
 from stages.core.errors import InputError
+from stages.core.json_text import MAX_NESTING
 
 MAX_CHARACTERS = 1_000_000  # as written, and with every alias written out
 MAX_VALUES = 20_000
-MAX_NESTING = 64
 _HABITS = {
     r"^\s*```": "remove the Markdown code fence",
     r"^ *\t": "it is indented with a tab, and YAML needs spaces",
@@ -38,7 +39,12 @@ def parse_yaml(text: str, name: str) -> Any:
         ) from None
     except RecursionError:
         raise _too_deep(name) from None
-    except (YAMLError, ValueError, TypeError) as error:
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise InputError(
+            f"{name}, line {line}: YAML does not allow the character {text[error.position]!r}."
+        ) from None
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:  # as for `!!bool maybe`
         raise InputError(f"{name}: not valid YAML: {error}") from None
 
 

@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stages.core.errors import InputError
+from stages.core.json_text import MAX_NESTING
 from stages.prepare import rows
-from stages.prepare.rows import MAX_NESTING, Reading, Record, check_nesting, too_large
+from stages.prepare.rows import Reading, Record, check_nesting, too_large
 
 _BATCH_ROWS = 1024
 
@@ -17,7 +18,7 @@ _BATCH_ROWS = 1024
 def read_parquet(reading: Reading, start: Callable[[], IO[bytes]]) -> Iterator[Record]:
     def batches() -> Iterator[Any]:
         # Buffered, because one row group can be the whole file.
-        table = pq.ParquetFile(start(), buffer_size=1 << 20, pre_buffer=False)
+        table = pq.ParquetFile(_seekable(reading, start()), buffer_size=1 << 20, pre_buffer=False)
         yield from table.iter_batches(_BATCH_ROWS, use_threads=False)
 
     reading.format = "Parquet"
@@ -29,11 +30,17 @@ def read_arrow(reading: Reading, start: Callable[[], IO[bytes]]) -> Iterator[Rec
         if start().read(6) != b"ARROW1":
             yield from pa.ipc.open_stream(start())
             return
-        file = pa.ipc.open_file(start())
+        file = pa.ipc.open_file(_seekable(reading, start()))
         yield from map(file.get_batch, range(file.num_record_batches))
 
     reading.format = "Arrow"
     return _records(reading, batches())
+
+
+def _seekable(reading: Reading, file: IO[bytes]) -> IO[bytes]:
+    if not file.seekable():
+        raise InputError(f"{reading.name}: this compression hides the table's index. Unpack it.")
+    return file
 
 
 def _records(reading: Reading, batches: Iterable[Any]) -> Iterator[Record]:

@@ -1,24 +1,18 @@
 """Giving a record's columns the names and types that the shapes are found by."""
 
-import ast
 import contextlib
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from stages.core.config.fields import listed
 from stages.core.errors import InputError
-from stages.prepare.rows import Record, check_nesting, plain_name
+from stages.prepare.cells import spelled, with_structure
+from stages.prepare.rows import Record, plain_name
 from stages.prepare.shapes import KNOWN_COLUMNS, PROMPT_COLUMNS
 
 _ABSENT = object()
 _TEXTS = ("prompt", "question", "query", "instruction", "input", "system", "completion", "response", "output")
-# What a spreadsheet's cell can only hold spelled out.
-_SPELLED = (
-    *("messages", "conversations", "completions", "responses", "finish_reasons", "consistency", "winner"),
-    *("steps", "labels", "mistake_index", "is_correct", "final_answer_correct"),
-)
 
 
 class ColumnMap:
@@ -41,9 +35,7 @@ class ColumnMap:
                 plain if (plain := plain_name(name)) in KNOWN_COLUMNS else name: value
                 for name, value in values.items()
             }
-        if not record.is_typed:
-            values = {name: _typed(name, value, values, record.place) for name, value in values.items()}
-        return record if values is record.values else replace(record, values=values)
+        return with_structure(record if values is record.values else replace(record, values=values))
 
     def check_all_seen(self) -> None:
         """A row may lack a column. If all of them do, its name is mistyped."""
@@ -80,7 +72,7 @@ class ColumnMap:
         else:
             value = record.values
             for part in path.split("."):
-                value = _inside(value if record.is_typed else _spelled(value, record.place), part)
+                value = _inside(value if record.is_typed else spelled(value, record.place), part)
         if value is _ABSENT:
             return None
         self._unseen.pop(path, None)
@@ -100,22 +92,3 @@ def _inside(value: Any, part: str) -> Any:
         with contextlib.suppress(ValueError, IndexError):
             return value[int(part)]
     return _ABSENT
-
-
-def _typed(name: str, cell: Any, row: dict[str, Any], place: str) -> Any:
-    if name in _SPELLED or (name == "label" and "steps" in row):
-        return None if cell == "" else _spelled(cell, place)
-    if name in ("prompt", "chosen", "rejected", "completion") and str(cell).startswith("[{"):
-        turns = _spelled(cell, place)
-        if isinstance(turns, list) and all(isinstance(turn, dict) and "role" in turn for turn in turns):
-            return turns
-    return cell
-
-
-def _spelled(cell: Any, place: str) -> Any:
-    """JSON, or Python as pandas writes it. Anything else stays text."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(cell, str) else ():
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            check_nesting(value := parse(cell), place)
-            return value
-    return cell

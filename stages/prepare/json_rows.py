@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from stages.core.errors import InputError
-from stages.core.json_text import DECODER, not_json
+from stages.core.json_text import DECODER, MAX_NESTING, not_json
 from stages.prepare import rows
-from stages.prepare.rows import MAX_NESTING, Reading, Record, check_nesting, too_deep, too_large
+from stages.prepare.rows import Reading, Record, check_nesting, too_deep, too_large
 
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
 _LONGEST_TOKEN = 16  # an error this close to the end of the buffer may only be a value cut short
@@ -20,11 +20,11 @@ def read_json_lines(reading: Reading, start: Callable[[], IO[bytes]]) -> Iterato
         return
     reading.format = "JSON lines"
     for number, line in reading.lines(start()):
-        if line := line.removeprefix("\ufeff") if line.strip() else "":  # files that were joined keep marks
-            yield reading.record(number, _row(parse_json(line, reading, number), reading.at(number)))
+        if (line := line.removeprefix("\ufeff")).strip():  # files that were joined keep their marks
+            yield reading.record(number, _row(_parse_line(line, reading, number), reading.at(number)))
 
 
-def parse_json(text: str, reading: Reading, line: int) -> Any:
+def _parse_line(text: str, reading: Reading, line: int) -> Any:
     try:
         value = DECODER.decode(text)
     except RecursionError:

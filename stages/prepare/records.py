@@ -53,7 +53,15 @@ _UNPACKERS: dict[str, Callable[[Any], Any]] = {
     "xz": lzma.LZMAFile,
     "zst": lambda file: pa.CompressedInputStream(file, "zstd"),
 }
-_UNPACKING_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError)
+_UNPACKING_ERRORS = (
+    OSError,
+    EOFError,
+    ValueError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    NotImplementedError,
+)
 
 
 def read_records(name: str, data: bytes) -> list[Record]:

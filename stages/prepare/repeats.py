@@ -33,9 +33,8 @@ class Repeats:
         """`content` stands for the prompt. A row with responses repeats only if they do too."""
         self._count += 1
         prompt, golds = hash(content), [parsed.extra.get(column) for column in self._gold_columns]
-        gold = (
-            hash(str([str(one).strip() for one in golds])) if any(one is not None for one in golds) else None
-        )
+        texts = tuple("" if one is None else str(one).strip() for one in golds)
+        gold = hash(texts) if any(texts) else None
         if (earlier := self._gold_of.get(prompt)) is None:
             self._gold_of[prompt] = gold
         elif gold not in (None, earlier):
@@ -108,8 +107,3 @@ def report_overlap(job: Job) -> None:
             f"{count} of the {len(held_out)} distinct held-out prompts {'is' if count == 1 else 'are'} "
             "also in data.train, so the held-out figures may be too good",
         )
-
-
-def overlap(store: Store, trained: Manifest, held_out: Manifest) -> int:
-    """How many distinct held-out prompts are also trained on."""
-    return len(set(_fingerprints(store, held_out)).intersection(_fingerprints(store, trained)))

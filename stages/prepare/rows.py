@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from stages.core.errors import InputError
+from stages.core.json_text import MAX_NESTING, is_too_deep
 from stages.core.text import TextReader
 
 MAX_ROW_CHARACTERS = 8_000_000
-MAX_NESTING = 64
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,8 @@ def too_deep(place: str) -> InputError:
 
 
 def check_nesting(value: Any, place: str) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        containers = [one for one in level if isinstance(one, dict | list | tuple)]
-        if not containers:
-            return
-        level = [inner for one in containers for inner in (one.values() if isinstance(one, dict) else one)]
-    raise too_deep(place)
+    if is_too_deep(value):
+        raise too_deep(place)
 
 
 def plain_name(header: str) -> str:

@@ -68,7 +68,9 @@ def parse(record: Record, shape: Shape) -> Parsed:
     ):
         raise InputError(f"{place}: reward functions use the name {taken[0]!r}; rename that column.")
     try:
-        json.dumps([prompt, *map(vars, replies)], ensure_ascii=False, default=str).encode()
+        json.dumps(
+            [prompt, *map(vars, replies), values.get("system"), *values], ensure_ascii=False, default=str
+        ).encode()
     except UnicodeEncodeError:
         raise InputError(f"{place}: its text holds half of a Unicode surrogate pair.") from None
     return Parsed(prompt, values, replies, found=_name_of_shape(record.values, values, shape))
@@ -187,7 +189,7 @@ def _turn(message: Any) -> dict[str, Any]:
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
     ):
         turn["content"] = "".join(part["text"] for part in parts)  # as OpenAI's API also takes it
-    return turn
+    return json.loads(json.dumps(turn, default=str)) if len(turn) > 2 else turn  # a table may hold dates
 
 
 def _whole_conversation(value: Any, column: str, place: str) -> Messages | None:
@@ -270,7 +272,9 @@ def _by_vote(responses: Any, winner: Any, place: str) -> tuple[Any, Any]:
     if not isinstance(responses, list) or len(responses) != 2:
         raise InputError(f"{place}: `winner` decides between two completions, not {responses!r:.60}")
     given = [
-        str(vote).strip().lower().partition(" (")[0] for vote in listed(winner) if vote not in (None, "")
+        str(vote).strip().lower().partition(" (")[0].removesuffix(".0")
+        for vote in listed(winner)
+        if vote not in (None, "")
     ]
     votes = Counter(int(vote) if vote in ("0", "1", "2") else _VOTES.get(vote) for vote in given)
     if None in votes:
@@ -284,7 +288,8 @@ def _by_vote(responses: Any, winner: Any, place: str) -> tuple[Any, Any]:
 def _demonstration(values: dict[str, Any], place: str) -> list[Reply]:
     """One reply for each assistant turn that is trained on."""
     column = _first(_REPLY_COLUMNS, values)
-    chat = "conversations" if column is None and values.get("messages") is None else "messages"
+    is_sharegpt = column is None or _prompt_column(values) == "conversations"
+    chat = "conversations" if is_sharegpt and values.get("messages") is None else "messages"
     turns = [] if values.get(chat) is None else _messages(values[chat], chat, place)
     if turns and (column is None or turns[-1]["role"] == "assistant"):
         del values[chat]

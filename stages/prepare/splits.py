@@ -32,7 +32,7 @@ def choose_files(
     """The split's name, if there was a choice, and its files."""
     if names == [""]:
         splits = {"train": names}
-    elif not (splits := _saved(names, read) or _declared(config, names, read)):
+    elif not (splits := _saved(config.source, names, read) or _declared(config, names, read)):
         splits = _by_name(config, names if is_glob else _data_files(config, names), is_glob)
     elif config.subset and CARD not in names:
         raise InputError(f"{config.source} has no subsets.")
@@ -49,7 +49,7 @@ def choose_files(
     return None if only else f"split {split} of {', '.join(splits)}", splits[split]
 
 
-def _saved(names: list[str], read: Read) -> Splits:
+def _saved(source: str, names: list[str], read: Read) -> Splits:
     """A folder that `save_to_disk` wrote. It may also hold caches, which are not its rows."""
     try:
         if "dataset_dict.json" in names:
@@ -60,15 +60,11 @@ def _saved(names: list[str], read: Read) -> Splits:
             return {}
         splits = {}
         for split, folder in folders.items():
-            state = _json_of(f"{folder}state.json", names, read)
+            state = json.loads(read(_present(f"{folder}state.json", names)))
             splits[split] = [_present(folder + file["filename"], names) for file in state["_data_files"]]
         return splits
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"it is not a whole `save_to_disk` folder: {error}") from None
-
-
-def _json_of(name: str, names: list[str], read: Read) -> Any:
-    return json.loads(read(_present(name, names)))
+        raise InputError(f"{source} is not a whole `save_to_disk` folder: {error}") from None
 
 
 def _present(name: str, names: list[str]) -> str:
@@ -133,7 +129,10 @@ def _by_name(config: SourceConfig, files: list[str], is_glob: bool) -> Splits:
     splits: Splits = {}
     for file in files:
         splits.setdefault(_split_of(file, config.split), []).append(file)
-    is_divided = len(splits.keys() - {_UNNAMED}) > 1 or (config.split in splits)
+    # One file called dev_ops.csv divides nothing, but one called test.csv does.
+    stems = {part.partition(".")[0] for file in files for part in file.lower().split("/")}
+    has_held_out = not stems.isdisjoint(_WORDS["test"] + _WORDS["validation"])
+    is_divided = has_held_out or len(splits.keys() - {_UNNAMED}) > 1 or config.split in splits
     return splits if is_divided or _UNNAMED not in splits else {"train": files}
 
 

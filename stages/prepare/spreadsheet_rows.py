@@ -30,10 +30,12 @@ class _Layout:
 
 def read_spreadsheet(reading: Reading, start: Callable[[], IO[bytes]], usual: str) -> Iterator[Record]:
     head = list(islice(reading.lines(start()), _HEAD_LINES))
+    if head and head[0][1].startswith("```"):
+        raise InputError(f"{reading.at(1)}: remove the Markdown code fence.")
     if (layout := _find_layout(reading, head, usual)) is None:
         return
-    if "\t" in (layout.separator, usual) and not _is_well_quoted(reading, start(), layout):
-        layout = replace(layout, has_quotes=False)  # most programs write TSV without any
+    if "\t" in (layout.separator, usual) and _quotes_are_text(reading, start, layout):
+        layout = replace(layout, has_quotes=False)
     reading.format = _SEPARATORS.get(layout.separator, _SEPARATORS[usual])
     table = _table(reading, reading.lines(start()), layout)
     _, header = next(table)
@@ -90,15 +92,24 @@ class _BadQuotes(InputError):
     pass
 
 
-def _is_well_quoted(reading: Reading, file: IO[bytes], layout: _Layout) -> bool:
-    with contextlib.suppress(_BadQuotes):
-        # A stray quote can also swallow the separators and lines up to the next one.
-        return not any(
-            "\t" in cell and "\n" in cell and cell.count("\t") == cell.count("\n") * (len(cells) - 1)
-            for _, cells in _table(reading, reading.lines(file), layout)
-            for cell in cells
+def _quotes_are_text(reading: Reading, start: Callable[[], IO[bytes]], layout: _Layout) -> bool:
+    """Most programs write TSV without quoting, so a cell may simply start with a quote."""
+    try:
+        # Two such quotes would swallow the rows between them.
+        suspects = (
+            line
+            for line, cells in _table(reading, reading.lines(start()), layout)
+            if any(0 < cell.count("\t") == cell.count("\n") * (len(cells) - 1) for cell in cells)
         )
-    return False
+        if (line := next(suspects, None)) is None:
+            return False
+    except _BadQuotes:
+        return True
+    unquoted = _table(reading, reading.lines(start()), replace(layout, has_quotes=False))
+    if len({len(cells) for _, cells in unquoted}) > 1:
+        return False
+    reading.remarks["quotes"] = f"{reading.at(line)}: quotes are read as text, or they would join whole rows"
+    return True
 
 
 def _named_separator(line: str) -> str | None:
@@ -110,7 +121,8 @@ def _named_separator(line: str) -> str | None:
 def _find_layout(reading: Reading, head: list[tuple[int, str]], usual: str) -> _Layout | None:
     """The header is the first line that names a known column and is as wide as the rows below it."""
     named = _named_separator(head[0][1]) if head else None
-    candidates = []
+    known: list[tuple[_Layout, list[str]]] = []
+    unknown: list[tuple[_Layout, list[str]]] = []
     for separator in [named] if named else dict.fromkeys([usual, *_SEPARATORS]):
         for line, text in head[bool(named) :]:
             cells = next(csv.reader([text[:100_000]], delimiter=separator, skipinitialspace=True), [])
@@ -119,18 +131,15 @@ def _find_layout(reading: Reading, head: list[tuple[int, str]], usual: str) -> _
             is_spaced = len(cells) > 1 and text.count(separator) == text.count(f"{separator} ")
             layout = _Layout(separator, line, is_spaced)
             is_known = any(plain_name(cell) in reading.expected for cell in cells)
-            candidates.append((is_known, layout, cells))
-    known = [one for one in candidates if one[0]]
-    ranked = [
-        (_fits(reading, head, layout, cells), -layout.header_line, len(cells), layout)
-        for _, layout, cells in known or candidates
-    ]
-    if not ranked:
+            (known if is_known else unknown).append((layout, cells))
+    # Stable, so that the usual separator wins a tie.
+    if not (candidates := sorted(known or unknown, key=lambda one: (one[0].header_line, -len(one[1])))):
         return None
-    # Below a header of one column, any line fits: no separator is needed, so none is looked for.
-    first = max(ranked, key=lambda one: one[1:3])
-    *_, width, layout = max(ranked, key=lambda one: one[:3]) if any(one[0] for one in ranked) else first
-    return layout if width > 1 else replace(layout, separator=_NO_SEPARATOR)
+    first = candidates[0]
+    if known and len(first[1]) == 1:  # below a header of one column, "Answer, please" is a row
+        candidates = [one for one in candidates if not one[0].is_spaced]
+    layout, cells = next((one for one in candidates if _fits(reading, head, *one)), first)
+    return layout if len(cells) > 1 else replace(layout, separator=_NO_SEPARATOR)
 
 
 def _fits(reading: Reading, head: list[tuple[int, str]], layout: _Layout, cells: list[str]) -> bool:
@@ -141,11 +150,9 @@ def _fits(reading: Reading, head: list[tuple[int, str]], layout: _Layout, cells:
         for _, below in islice(_table(reading, iter(head), layout), 1, None):
             widths[len(below)] += 1
             filled = max(filled, sum(bool(cell.strip()) for cell in below))
-    named = sum(bool(cell.strip()) for cell in cells)
+    named = 1 + sum(bool(cell.strip()) for cell in cells[1:])  # pandas leaves the first one unnamed
     return (
-        len(cells) > 1
-        and named + 1 >= filled
-        and all(width == len(cells) for width, _ in widths.most_common(1))
+        len(cells) > 1 and named >= filled and [width for width, _ in widths.most_common(1)] == [len(cells)]
     )
 
 

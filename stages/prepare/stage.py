@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from stages.core.errors import InputError
+from stages.core.errors import MERGE_SYSTEM, InputError
 from stages.core.hashing import derive_seed, digest_json
 from stages.core.job import Job, Stage
 from stages.core.prompt_order import PACE_FILE, Pace, earlier_pace
@@ -26,7 +26,6 @@ from stages.prepare.slices import stored_table, write_slice
 from stages.prepare.step_labels import parse_steps
 from stages.prepare.system_text import system_column, system_turns, with_system
 
-_MERGE = "data.merge_system=true moves system text into the first user turn"
 _ROWS_OF = {
     "prompts": "prompts",
     "completions": "prompts with stored completions",
@@ -129,11 +128,13 @@ class PrepareStage(Stage):
             return parsed  # a repair must give the bytes of a release that did not read the column
         if text and not (merge or self.encoder.is_chat):
             if "system" not in job.warnings:
-                job.warn("system", f"{record.place}: without a chat template, `system` is left out; {_MERGE}")
+                job.warn(
+                    "system", f"{record.place}: without a chat template, `system` is left out; {MERGE_SYSTEM}"
+                )
             return parsed
         parsed = with_system(parsed, text, merge=merge)
         if "system" not in job.warnings and (fault := self.encoder.system_fault(parsed.prompt)):
-            job.warn("system", f"{record.place}: the chat template {fault} the system turn; {_MERGE}")
+            job.warn("system", f"{record.place}: the chat template {fault} the system turn; {MERGE_SYSTEM}")
         return parsed
 
     def _encode(self, parsed: Parsed, place: str) -> tuple[list[int], list[Encoded]]:
@@ -153,7 +154,7 @@ class PrepareStage(Stage):
                 f"data.chat_template: line {error.lineno} is not valid Jinja: {error.message}"
             ) from None
         except TemplateError as error:
-            way_out = f"; {_MERGE}" * bool(system_turns(prompt))
+            way_out = f"; {MERGE_SYSTEM}" * bool(system_turns(prompt))
             raise Unusable("template_failed", f"the chat template failed: {error}{way_out}") from None
 
     def _rows(

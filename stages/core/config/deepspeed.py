@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationInfo
 
 from stages.core.errors import InputError
-from stages.core.json_text import DECODER, cause_of
+from stages.core.json_text import DECODER, MAX_NESTING, cause_of, is_too_deep
 from stages.core.text import decode_text
 
 # These would change the gradient or the update, which the train section alone decides.
@@ -29,16 +29,7 @@ def read_deepspeed(value: Any, info: ValidationInfo) -> Any:
     """From a JSON file or written in place. What a Hugging Face config leaves `auto` is left to Baton."""
     if isinstance(value, str):
         file = (info.context["folder"] if info.context else Path()) / Path(value).expanduser()
-        try:
-            value = DECODER.decode(decode_text(file.read_bytes(), str(file)))
-        except OSError as error:
-            raise ValueError(f"cannot read {file}: {error.strerror}") from None
-        except InputError as error:
-            raise ValueError(str(error)) from None
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{file} is not JSON: line {error.lineno}: {cause_of(error)}") from None
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{file} is not JSON: {error}") from None
+        value = _read_json(file)
     if value is None:
         return None
     if not isinstance(value, dict):
@@ -54,11 +45,31 @@ def read_deepspeed(value: Any, info: ValidationInfo) -> Any:
             raise ValueError(f"{name!r} must be an object")
         if name not in ("zero_optimization", "bf16") and settings.pop(name, {}).get("enabled"):
             raise ValueError(f"{name!r} must not be enabled; precision is set by train.dtype")
-    if settings.get("zero_optimization", {}).get("stage", 0) not in (0, 1, 2, 3):
-        raise ValueError("zero_optimization.stage must be 0, 1, 2 or 3")
+    stage = settings.get("zero_optimization", {}).get("stage", 0)
+    if type(stage) is not int or stage not in (0, 1, 2, 3):
+        raise ValueError(f"zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r:.60}")
     if '"nvme"' in json.dumps(settings):
         raise ValueError("state that is offloaded to NVMe cannot be saved whole; offload to the cpu")
     return settings
+
+
+def _read_json(file: Path) -> Any:
+    too_deep = ValueError(f"{file} is nested deeper than the limit of {MAX_NESTING} levels")
+    try:
+        value = DECODER.decode(decode_text(file.read_bytes(), str(file)))
+    except OSError as error:
+        raise ValueError(f"cannot read {file}: {error.strerror}") from None
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{file} is not JSON: line {error.lineno}: {cause_of(error)}") from None
+    except ValueError as error:
+        raise ValueError(f"{file} is not JSON: {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    if is_too_deep(value):
+        raise too_deep
+    return value
 
 
 def _without_auto(values: dict[str, Any]) -> dict[str, Any]:
