@@ -4,7 +4,6 @@ import errno
 import os
 
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 
 from stages.core import cache, worker
 from stages.core.errors import StageError
@@ -19,14 +18,14 @@ from stages.loop.worker import Worker
 
 def test_a_file_that_is_replaced_while_it_is_read_is_read_again(tmp_path, monkeypatch):
     (file := Location.parse(str(tmp_path / "pulse"))).write(b"1")
-    faults, read = [OSError(errno.ESTALE, "Stale file handle")] * 2, LocalFileSystem.cat_file
+    faults, read = [OSError(errno.ESTALE, "Stale file handle")] * 2, Location.open
 
     def stale(*given):
         if faults:
             raise faults.pop()
         return read(*given)
 
-    monkeypatch.setattr(LocalFileSystem, "cat_file", stale)
+    monkeypatch.setattr(Location, "open", stale)
     assert file.read_if_present() == b"1" and not faults
 
 
