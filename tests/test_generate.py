@@ -210,3 +210,13 @@ def test_a_special_token_given_as_a_stop_string_stops(project):
 def test_a_swap_that_raises_restarts_the_engine(project, monkeypatch):
     monkeypatch.setattr(TransformersEngine, "swap", lambda engine, folder: 1 / 0)
     assert "ZeroDivisionError" in project.run("iterations=2").done["generate/1"].warnings["swap"]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gpt_neox", "mistral", "gemma2", "bloom"])
+def test_the_cache_stays_right_as_it_grows_and_rows_leave(project, monkeypatch, name):
+    monkeypatch.setattr("stages.generate.decoding._ROOM", 3)
+    folder = tiny.save_model(project.folder / "model", name)
+    samples = rows(project.run("model=model", "generate.max_new_tokens=24", *ONLY_GENERATE), "rollouts")
+    lengths = {len(row["completion_token_ids"]) for row in samples}
+    assert len(lengths) > 4 and 24 in lengths and len({len(row["prompt_token_ids"]) for row in samples}) > 1
+    assert plain.largest_gap(plain.load(folder), samples) < 1e-4

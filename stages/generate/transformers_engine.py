@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from stages.core.adapters import is_adapter
-from stages.core.errors import InputError, StageError
+from stages.core.errors import StageError
+from stages.generate.decoding import CachedBatch, use_decoding_attention
 from stages.generate.engine import Progress, Request, Sample, Sampling
 from stages.models.loading import load_causal_lm, local_device, on_device
 from stages.models.lora import attach_adapter
@@ -55,6 +56,7 @@ class TransformersEngine:
         self.model = on_device(
             load_causal_lm(folder, self.dtype, self.trust_remote_code, self.bits), self.device
         )
+        use_decoding_attention(self.model)
 
     @torch.inference_mode()
     def probe(self, token_ids: list[int]) -> list[float]:
@@ -88,7 +90,7 @@ class TransformersEngine:
         logprobs: list[list[float]] = [[] for _ in seeds]
         stopped: set[int] = set()
 
-        batch = _CachedBatch(self.model, [request.prompt for request in requests], self.device)
+        batch = CachedBatch(self.model, [request.prompt for request in requests], self.device)
         logits = batch.logits[batch.select(owners)]
         active = list(range(len(seeds)))
         for position in range(sampling.max_new_tokens):
@@ -115,46 +117,6 @@ class TransformersEngine:
         if response[-1] in sampling.stop_token_ids:
             return True
         return bool(sampling.stop) and ends_in_stop_string(self.tokenizer, prompt, response, sampling.stop)
-
-
-class _CachedBatch:
-    """Left-padded rows and their key-value cache."""
-
-    def __init__(self, model: Any, prompts: list[list[int]], device: torch.device) -> None:
-        self.model, self.device = model, device
-        width = max(map(len, prompts))
-        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-        padding = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
-        self.mask = (torch.arange(width, device=device) >= padding[:, None]).long()
-        self.cache: Any = None
-        self.logits = self._forward(ids)
-
-    def select(self, rows: list[int]) -> Tensor:
-        """Keep these rows; one that is named several times is copied."""
-        index = torch.tensor(rows, device=self.device)
-        self.cache.reorder_cache(index)
-        self.mask = self.mask[index]
-        return index
-
-    def advance(self, tokens: Tensor) -> Tensor:
-        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-        return self._forward(tokens[:, None])
-
-    def _forward(self, ids: Tensor) -> Tensor:
-        positions = (self.mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        output = self.model(
-            input_ids=ids,
-            attention_mask=self.mask,
-            position_ids=positions,
-            past_key_values=self.cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        self.cache = getattr(output, "past_key_values", None)
-        if self.cache is None:
-            raise InputError("This model keeps no key-value cache, so it needs generate.engine=vllm.")
-        logits: Tensor = output.logits[:, -1]
-        return logits
 
 
 def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

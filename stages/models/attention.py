@@ -11,6 +11,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 BY_GROUP = "baton_by_group"
 
 
+def can_replace_attention(model: Any) -> bool:
+    return bool(model.config._attn_implementation == "sdpa" and model._supports_attention_backend)
+
+
 def _attend_by_group(
     module: nn.Module,
     query: Tensor,

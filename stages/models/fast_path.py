@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.models.attention import BY_GROUP
+from stages.models.attention import BY_GROUP, can_replace_attention
 from stages.models.logprobs import LogprobModel, Tokens
 from stages.models.network import Forward, Network
 from stages.models.packing import Group, Layout
@@ -73,11 +73,8 @@ def _layouts(model: Network, flex: bool) -> Iterator[Layout]:
     """The packed ones that may work, fastest first."""
     if flex and all(body._supports_flex_attn for body in model.bodies):
         yield "flex"
-    can_divide = all(
-        body.config._attn_implementation == "sdpa" and body._supports_attention_backend
-        for body in model.bodies
-    )
-    if can_divide and model.device.type == "cpu":  # a GPU would be left waiting between small kernels
+    # A GPU would be left waiting between the small kernels.
+    if model.device.type == "cpu" and all(map(can_replace_attention, model.bodies)):
         yield "by_group"
     yield "dense"
 
