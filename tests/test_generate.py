@@ -215,7 +215,8 @@ def test_a_swap_that_raises_restarts_the_engine(project, monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gpt_neox", "mistral", "gemma2", "bloom"])
 def test_the_cache_stays_right_as_it_grows_and_rows_leave(project, monkeypatch, name):
     monkeypatch.setattr("stages.generate.decoding._ROOM", 3)
-    folder = tiny.save_model(project.folder / "model", name)
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2} if name == "qwen3" else {}
+    folder = tiny.save_model(project.folder / "model", name, **heads)
     samples = rows(project.run("model=model", "generate.max_new_tokens=24", *ONLY_GENERATE), "rollouts")
     lengths = {len(row["completion_token_ids"]) for row in samples}
     assert len(lengths) > 4 and 24 in lengths and len({len(row["prompt_token_ids"]) for row in samples}) > 1
