@@ -186,6 +186,11 @@ def test_the_server_engine_sends_every_option_and_its_text_can_be_trained_on(pro
     assert list(chat.done["generate/0"].rows.dropped) == ["ended_by_content_filter"]
     assert "top_k" not in server.seen[-1] and server.seen[-1]["path"] == "/v1/chat/completions"
 
+    project.write("chat.jinja", tiny.TEMPLATE + "{% if thinks %}{% endif %}")
+    own = ("data.chat_template=chat.jinja", "data.chat_template_kwargs={thinks: true}", "train=null")
+    project.run(*from_server(server.url), *own)
+    assert server.seen[-1]["chat_template_kwargs"] == {"thinks": True}
+
 
 def test_a_request_that_keeps_failing_commits_no_partial_rollouts(project, server):
     server.answer = lambda request: (500, {}, {}) if request["seed"] % 4 == 0 else reply("a")

@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from stages.core.errors import InputError, StageError
-from stages.generate import serving
+from stages.generate import prepacking, serving
+from stages.generate.decoding import CachedBatch
 from stages.generate.engine import Request, Sampling
 from stages.generate.transformers_engine import TransformersEngine
 from stages.models.sampling import Distribution
@@ -144,7 +145,7 @@ def test_cached_left_padded_sampling_has_the_plain_logprobs(project, name):
     assert plain.largest_gap(plain.load(folder), rows(plan, "rollouts")) < 1e-4
 
 
-@pytest.mark.parametrize(("batch_size", "first_shapes"), [(64, [(2, 3), (16, 1)]), (8, [(1, 2), (8, 1)])])
+@pytest.mark.parametrize(("batch_size", "first_shapes"), [(64, [(1, 4), (16, 1)]), (8, [(1, 2), (8, 1)])])
 def test_a_prompt_is_prefilled_once_and_finished_rows_leave_the_batch(model, batch_size, first_shapes):
     engine, shapes = started(model, batch_size), []
     engine.model.get_input_embeddings().register_forward_pre_hook(
@@ -215,9 +216,25 @@ def test_a_swap_that_raises_restarts_the_engine(project, monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gpt_neox", "mistral", "gemma2", "bloom"])
 def test_the_cache_stays_right_as_it_grows_and_rows_leave(project, monkeypatch, name):
     monkeypatch.setattr("stages.generate.decoding._ROOM", 3)
+    monkeypatch.setattr("stages.generate.prepacking._SMALLEST", 0)
+    prefill, packed = CachedBatch._prefill_packed, []
+    monkeypatch.setattr(
+        CachedBatch, "_prefill_packed", lambda *given: packed.append(given[1]) or prefill(*given)
+    )
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2} if name == "qwen3" else {}
     folder = tiny.save_model(project.folder / "model", name, **heads)
     samples = rows(project.run("model=model", "generate.max_new_tokens=24", *ONLY_GENERATE), "rollouts")
     lengths = {len(row["completion_token_ids"]) for row in samples}
     assert len(lengths) > 4 and 24 in lengths and len({len(row["prompt_token_ids"]) for row in samples}) > 1
     assert plain.largest_gap(plain.load(folder), samples) < 1e-4
+    assert any(len(groups) == 8 for groups in packed) == (name in ("llama", "qwen3", "gpt2", "gpt_neox"))
+
+
+@pytest.mark.parametrize("lora", ["null", "{}"])
+def test_prepacked_weights_follow_each_swap(project, monkeypatch, lora):
+    monkeypatch.setattr("stages.generate.prepacking._SMALLEST", 0)
+    product, calls = prepacking._product, []
+    monkeypatch.setattr(prepacking, "_product", lambda *given: calls.append(1) or product(*given))
+    plan = project.run("iterations=3", f"train.lora={lora}")
+    assert calls and plan.done["generate/2"].summary["weights"] == "swapped"
+    assert plan.done["train/2"].summary["sampler_gap"]["max"] < 1e-4

@@ -18,7 +18,7 @@ from tests.support import plain, tiny
 CPU = torch.device("cpu")
 GROUPS = [
     Group([7, 8, 9], [[10, 11, 2], [12], list(range(6, 30))]),
-    Group(list(range(20, 31)), [[6, 0, 2, 7], list(range(33, 10, -1))]),
+    Group([7, 8, *range(22, 31)], [[6, 0, 2, 7], list(range(33, 10, -1))]),
 ]
 
 
@@ -54,7 +54,7 @@ def test_attention_spans_one_group_at_a_time(model, monkeypatch):
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
     network(GROUPS, Distribution())
-    assert spans == {(28, 28), (36, 36)}
+    assert spans == {(2, 2), (26, 28), (34, 36)}
 
 
 def test_a_model_that_does_not_pass_options_to_its_attention_takes_the_whole_mask(model):
@@ -80,7 +80,7 @@ def test_a_model_that_cannot_take_the_mask_runs_padded_and_is_right_past_its_win
 
 @pytest.mark.parametrize("name", ["mistral", "bloom", "mamba"])
 def test_the_probe_finds_what_the_config_does_not_tell(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(fast_path, "_mask_obstacle", lambda config: None)
+    monkeypatch.setattr(fast_path, "mask_obstacle", lambda config: None)
     model, line = fast_model(tiny.save_model(tmp_path, name))
     assert model.layout == "padded" and "a probe" in line
 
@@ -98,6 +98,23 @@ def test_a_prompt_goes_through_the_model_once_and_nothing_is_padding():
     assert batch.inputs["input_ids"].tolist() == [[5, 6, 7, 8, 9, 4, 3]]
     assert batch.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 2, 0, 1]]
     assert batch.predictors.tolist() == [1, 2, 3, 1, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "ids"),
+    [
+        ([[4, 5, 6, 7], [4, 5, 8], [4, 5, 6, 9]], [4, 5, 6, 7, 8, 6, 9]),
+        ([[4, 5, 6], [4, 5, 6]], [4, 5, 6, 6]),
+        ([[4, 5, 6], [4, 5]], [4, 5, 6, 5]),
+        ([[4, 5], [4]], [4, 5, 4]),
+    ],
+)
+def test_what_all_prompts_start_with_goes_through_the_model_once(model, prompts, ids):
+    groups = [Group(prompt, [[9]]) for prompt in prompts]
+    assert lay_out(groups, "dense", CPU, torch.float32).inputs["input_ids"].tolist() == [ids]
+    assert token_cost(groups, "dense") == len(ids)
+    network, _ = fast_model(model)
+    assert_plain(network, plain.load(model), groups)
 
 
 def test_the_block_mask_allows_exactly_what_the_dense_mask_does():

@@ -135,6 +135,10 @@ def test_a_file_of_one_column_has_no_separator(prompts):
     assert values("a.csv", "\n".join(["prompt", *prompts])) == [{"prompt": text} for text in prompts]
 
 
+def test_a_title_that_names_a_column_is_not_the_header_of_a_spaced_table():
+    assert values("a.csv", "Question\nprompt, answer\nhi, 1\n") == [{"prompt": "hi", "answer": "1"}]
+
+
 def test_a_header_is_also_found_by_a_mapped_name_and_an_unnamed_column_is_kept():
     text = "Tickets\n,Ticket Text\n0,help\n"
     assert values("a.csv", text, {"prompt": "Ticket Text"}) == [{"column_1": "0", "prompt": "help"}]

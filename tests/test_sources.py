@@ -7,6 +7,7 @@ import shutil
 
 import fsspec
 import pytest
+import transformers
 
 from stages.core.errors import InputError
 from stages.core.tables import DROPPED, PROMPTS
@@ -14,7 +15,7 @@ from stages.prepare.mixture import Source
 from stages.prepare.pinned import PinnedFiles
 from tests.support import tiny
 from tests.support.data_hub import data_set_hub
-from tests.support.project import OFFLINE, WORDS, rows
+from tests.support.project import OFFLINE, WORDS, policy_folder, rows
 from tests.support.reading import json_lines, parquet, turns
 
 HUB = "hf://datasets/org/set"
@@ -302,6 +303,12 @@ def test_long_prompts_are_listed_before_sampling_and_ids_beyond_the_tokenizer_do
     plan = project.run("model=model", "generate.samples_per_prompt=8")
     assert any(token >= size for row in rows(plan, "rollouts") for token in row["completion_token_ids"])
     assert plan.done["train/0"].summary["sampler_gap"]["max"] < 1e-4
+    odd = sum(max(row["completion_token_ids"]) >= size for row in rows(plan, "rollouts"))
+    assert (
+        f"{odd} of 8 samples hold ids from the padded end" in plan.done["generate/0"].warnings["unknown ids"]
+    )
+    with pytest.raises(InputError, match=r"2 of 3 prompts are longer than the 56 tokens.*: line 2, line 3\."):
+        prepared(project, "model=model", "data.long_prompts=stop")
 
 
 def test_a_system_column_is_a_turn_or_is_merged_or_is_reported_as_lost(project):
@@ -350,3 +357,43 @@ def test_an_open_think_block_is_shared_by_both_sides_and_the_template_is_on_reco
     ]
     digest = plan.run.pins[str(project.folder / "chat.jinja")].digest
     assert digest in plan.done["prepare/train"].model_dump_json()
+
+
+def test_template_options_shape_the_prompts_are_on_record_and_stay_with_the_policy(project):
+    project.write("chat.jinja", "\n" + tiny.TEMPLATE + "{% if enable_thinking is false %}no{% endif %}")
+    options = ("data.chat_template=chat.jinja", "data.chat_template_kwargs={enable_thinking: false}")
+    thinking, plan = rows(project.run(options[0], until="prepare/train"), "prompts"), project.run(*options)
+    ending = tiny.make_tokenizer().encode("no", add_special_tokens=False)
+    assert [row["prompt_token_ids"] for row in rows(plan, "prompts")] == [
+        row["prompt_token_ids"] + ending for row in thinking
+    ]
+    for name in ("prepare/train", "train/0"):
+        assert plan.done[name].settings["chat_template_kwargs"] == {"enable_thinking": False}
+    render = transformers.AutoTokenizer.from_pretrained(policy_folder(plan, 1)).apply_chat_template
+    assert (
+        render(turns("q"), tokenize=False) == render(turns("q"), tokenize=False, enable_thinking=True) + "no"
+    )
+    for setting, message in (
+        (
+            "data.chat_template_kwargs={enable_thinkng: false}",
+            "enable_thinkng: the chat template does not use",
+        ),
+        ("data.chat_template_kwargs={messages: []}", "cannot be an option"),
+        ("data.chat_template=none", "no chat template is in use"),
+    ):
+        with pytest.raises(InputError, match=message):
+            project.run(*options, setting)
+
+
+def test_a_conversation_without_text_is_an_empty_prompt(project):
+    project.write_rows("train.jsonl", [{"messages": turns(" ")}, {"messages": turns("hi")}])
+    assert prepared(project, CHAT)[0].rows.dropped == {"empty_prompt": 1}
+
+
+def test_a_folder_takes_in_linked_folders_but_no_circle(project):
+    for name in ("data", "elsewhere"):
+        (project.folder / name).mkdir()
+        project.write(f"{name}/a.jsonl", lines(name))
+    (project.folder / "data/more").symlink_to("../elsewhere")
+    (project.folder / "elsewhere/back").symlink_to("../data")
+    assert prompts_of(*prepared(project, "data.train=data")) == ["data", "elsewhere"]

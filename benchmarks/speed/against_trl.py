@@ -20,6 +20,7 @@ from benchmarks.speed.work import PROMPTS_PER_STEP, SAMPLES, Work
 from stages.generate.vllm_engine import engine_environment
 
 _BATCH = "per_device_train_batch_size"
+_NOISE = 1.05  # a trial within this factor of the best may be as good
 _TOKEN_TOLERANCE = 0.05  # the two sides draw other samples, of which a few end early
 
 
@@ -32,21 +33,25 @@ def run_trl(work: Work, settings: dict[str, Any], rows: list[Any], folder: Path)
 
 
 def best_settings(work: Work, notebook: Notebook) -> dict[str, Any]:
-    """From one step each. The batch doubles for as long as that helps; then its other modes are tried."""
+    """From one step each. The batch doubles until that clearly hurts; then its other modes are tried."""
     rows = [json.loads(line) for line in Path(work.data).read_text().splitlines()][:PROMPTS_PER_STEP]
     tried: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+    def seconds(trial: tuple[Any, dict[str, Any]]) -> float:
+        return float(trial[1].get("steady", torch.inf))
 
     def attempt(settings: dict[str, Any]) -> dict[str, Any]:
         name = "-".join([f"{work.method}-trl-try", *(f"{key}={value}" for key, value in settings.items())])
         run = partial(run_trl, replace(work, steps=1), settings, rows)
         tried.append((settings, notebook.measure(name, run, may_fail=True)))
-        return min(tried, key=lambda one: one[1].get("steady", torch.inf))[0]
+        return min(tried, key=seconds)[0]
 
     size, largest = (
         (2, PROMPTS_PER_STEP * SAMPLES["rloo"]) if work.method == "rloo" else (1, PROMPTS_PER_STEP)
     )
-    while (best := attempt({_BATCH: size}))[_BATCH] == size < largest:
-        size *= 2
+    best = attempt({_BATCH: size})
+    while size < largest and seconds(tried[-1]) < _NOISE * min(map(seconds, tried)):
+        best = attempt({_BATCH: (size := 2 * size)})
     if work.method == "dpo":
         best = attempt(best | {"precompute_ref_log_probs": True})
     elif find_spec("vllm"):
@@ -105,7 +110,14 @@ def compare(work: Work, notebook: Notebook, rounds: int, rate: float) -> None:
         )
     header = ["", "Steady, s", "Start-up, s", "Trainer, GB", "All, GB", "GPU, GB", "Tokens", "Useful GFLOP/s"]
     print_table(f"{work.method}: {work.steps} steps", header, table)
-    ratios = [theirs["steady"] / ours["steady"] for ours, theirs in pairs]
-    print(f"\nBaton is {median(ratios):.2f} times as fast (from {min(ratios):.2f} to {max(ratios):.2f}).")
+    print(f"\nOver all steps, Baton is {_ratio(pairs, 'steady')}.")
+    if work.method != "dpo" and work.steps > 1:  # offline, one reference pass and one save serve all steps
+        ours, theirs = (", ".join(f"{pair[side]['after_first']:.1f}" for pair in pairs) for side in (0, 1))
+        print(f"After the first step, it is {_ratio(pairs, 'after_first')}: {ours} s against {theirs} s.")
     if work.method == "dpo":
         print(f"The losses differ by at most {max(loss_gap(*pair) for pair in pairs):.1g}.")
+
+
+def _ratio(pairs: list[tuple[Any, Any]], key: str) -> str:
+    ratios = [theirs[key] / ours[key] for ours, theirs in pairs]
+    return f"{median(ratios):.2f} times as fast (from {min(ratios):.2f} to {max(ratios):.2f})"

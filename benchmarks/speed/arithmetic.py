@@ -10,9 +10,10 @@ from benchmarks.speed.work import Work
 
 
 def useful_flops(work: Work, samples: list[Any]) -> float:
-    """8 for each parameter and token to train with a reference, and 2 to sample. A prompt counts once.
+    """8 for each parameter and token to train with a reference, and 2 to sample.
 
-    The output layer counts for response tokens only. Attention and the reward model are left out.
+    What several prompts start with counts once. The output layer counts for response tokens only.
+    Attention and the reward model are left out.
     """
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -22,7 +23,7 @@ def useful_flops(work: Work, samples: list[Any]) -> float:
     body = sum(weight.numel() for weight in model.base_model.parameters())
     body -= model.get_input_embeddings().weight.numel()
     responses = sum(len(response) for _, response in samples)
-    prompts = sum(map(len, {tuple(prompt) for prompt, _ in samples}))
+    prompts = len({tuple(prompt[: at + 1]) for prompt, _ in samples for at in range(len(prompt))})
     return float((8 if work.method == "dpo" else 10) * (body * (prompts + responses) + head * responses))
 
 

@@ -52,7 +52,11 @@ def timings(plan: Plan) -> dict[str, Any]:
     for step, one in made:
         busy[step.kind] += one.seconds - one.seconds_in.get("loading", 0)
         own[step.kind] += one.seconds - sum(one.seconds_in.values())
+    first, last = (plan.done[f"train/{at}"] for at in (0, plan.iterations - 1))
+    since = first.started + first.seconds
+    loading = sum(one.seconds_in.get("loading", 0) for _, one in made if one.started >= since)
     return {
+        "after_first": last.started + last.seconds - since - loading,
         "span": span,
         "steady": span - sum(one.seconds_in.get("loading", 0) for _, one in made),
         "model": sum(one.seconds_in.get("model", 0) for _, one in made),

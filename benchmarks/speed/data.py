@@ -18,7 +18,11 @@ from stages.prepare.stage import PrepareStage
 def write_data(work: Work, source: Path, scratch: Path) -> None:
     """The first rows of any file that Baton reads. Pairs are rendered, so that no template can differ."""
     is_offline, count = work.method == "dpo", work.steps * PROMPTS_PER_STEP
-    config = work.config() | {"run_dir": str(scratch), "data": {"train": str(source)}, "iterations": 1}
+    config: dict[str, Any] = work.config() | {
+        "run_dir": str(scratch),
+        "data": {"train": str(source)},
+        "iterations": 1,
+    }
     config["train"]["max_length"] = MAX_LENGTH
     plan = Plan(Run.from_config(make_config(config, [], scratch, "the benchmark")))
     execute(PrepareStage(plan.run), plan.next_attempt("prepare/train"))

@@ -19,10 +19,17 @@ HAS_GPU = torch.cuda.is_available()
 class Clock(transformers.TrainerCallback):
     """Steady state: the training loop, and the reference pass if it is made beforehand."""
 
-    seconds = 0.0
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.step_ends: list[float] = []
 
     def on_train_begin(self, *arguments: Any, **others: Any) -> None:
         self.started = time.perf_counter()
+
+    def on_step_end(self, *arguments: Any, **others: Any) -> None:
+        if HAS_GPU:
+            torch.cuda.synchronize()
+        self.step_ends.append(time.perf_counter())
 
     def on_train_end(self, *arguments: Any, **others: Any) -> None:
         if HAS_GPU:
@@ -119,6 +126,11 @@ def main() -> None:
         )
     clock, reward = Clock(), None if work.method == "dpo" else Reward(work)
     trainer = make_trainer(work, own, clock, reward)
+    if own.get("use_vllm"):  # its first requests compile, which is start-up
+        from vllm import SamplingParams
+
+        engine = getattr(trainer, "vllm_generation", trainer).llm
+        engine.generate(["One", "Another one"], SamplingParams(n=2, max_tokens=4, logprobs=0))
     trainer.train()
     if reward:
         encode = trainer.processing_class.apply_chat_template
@@ -130,9 +142,8 @@ def main() -> None:
         data = trainer.train_dataset
         samples = [[row["prompt_ids"], row[side]] for row in data for side in ("chosen_ids", "rejected_ids")]
     losses = [row["loss"] for row in trainer.state.log_history[: work.steps]]
-    Path("result.json").write_text(
-        json.dumps({"steady": clock.seconds, "losses": losses, "samples": samples})
-    )
+    times = {"steady": clock.seconds, "after_first": clock.step_ends[-1] - clock.step_ends[0]}
+    Path("result.json").write_text(json.dumps(times | {"losses": losses, "samples": samples}))
 
 
 if __name__ == "__main__":

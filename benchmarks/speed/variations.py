@@ -98,11 +98,12 @@ def quick_start(notebook: Notebook) -> None:
     def measure(folder: Path) -> dict[str, Any]:
         seconds(folder, "init")
         wall = run_watched([*BATON, "run", "pipeline.yaml"], folder).wall
-        found = timings(Plan(Run.open(str(folder / "runs/quickstart")))) | {"wall": wall, "commands": {}}
+        found, commands = timings(Plan(Run.open(str(folder / "runs/quickstart")))), {}
         for command in ("--help", "status runs/quickstart", "run pipeline.yaml"):
-            found["commands"][command] = median(seconds(folder, *command.split()) for _ in range(5))
+            commands[command] = median(seconds(folder, *command.split()) for _ in range(5))
+        shutil.copy(folder / "runs/quickstart/report.html", folder)
         shutil.rmtree(folder / "runs")
-        return found
+        return found | {"wall": wall, "commands": commands}
 
     found = notebook.measure("quick-start", measure)
     steady, parts = found["steady"], dict(found["outside_models"])

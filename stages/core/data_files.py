@@ -1,6 +1,8 @@
 """Which files a data source stands for: one file, a folder, a glob, or a data set on the hub."""
 
+import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -102,9 +104,18 @@ def _matches(location: Location) -> Listing:
 def _names_below(folder: Location, depth: int | None) -> list[str]:
     if folder.is_local:
         # Unlike fsspec's listing, this one keeps `..` in the folder's path as it is.
-        root = Path(folder.path)
-        paths = root.glob("/".join("*" * depth) if depth else "**/*")
-        return sorted(path.relative_to(root).as_posix() for path in paths if not path.is_dir())
+        return sorted(_local_names(Path(folder.path), depth or math.inf, ()))
     return sorted(
         path[len(folder.path) :].lstrip("/") for path in folder.fs.find(folder.path, maxdepth=depth)
     )
+
+
+def _local_names(folder: Path, depth: float, above: tuple[Path, ...]) -> Iterator[str]:
+    """Links to folders are followed, but not in a circle."""
+    if not folder.is_dir() or (real := folder.resolve()) in above:
+        return
+    for path in folder.glob("*"):
+        if not path.is_dir():
+            yield path.name
+        elif depth > 1:
+            yield from (f"{path.name}/{name}" for name in _local_names(path, depth - 1, (*above, real)))

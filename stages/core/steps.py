@@ -114,6 +114,7 @@ def _samples_and_scores(run: Run, index: int, held_out: bool) -> Iterator[Step]:
             policy_version=version,
             load_in_bits=_bits(config) if config.is_online else None,
             chat_template=_template(run, config.data.chat_template) if config.generate.server else None,
+            chat_template_kwargs=(config.generate.server and config.data.chat_template_kwargs) or None,
         )
         yield _step("generate", index, held_out, _prompts(held_out) | _policy(version), **settings)
     else:
@@ -275,6 +276,7 @@ def _train_settings(run: Run) -> dict[str, Any]:
         critic=critic and run.pins[critic].digest,
         # These are saved with the policy.
         chat_template=_template(run, config.data.chat_template),
+        chat_template_kwargs=config.data.chat_template_kwargs or None,
         stop=config.sampling.stop,
         stop_token_ids=config.sampling.stop_token_ids,
     )

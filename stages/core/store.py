@@ -6,9 +6,10 @@ import os
 import re
 import shutil
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from stages.core.cache import cache_entry, draft_folder, filling, release
 from stages.core.errors import DamageError
@@ -104,6 +105,9 @@ class Draft:
         self._store = store
         self.prefix = f"{parent}/{uuid.uuid4().hex[:8]}"
         self._target = store.root / self.prefix
+        self._pool = ThreadPoolExecutor(8)
+        self._entries: dict[Path, Future[tuple[str, FileEntry]]] = {}
+        self._flushes: list[Future[None]] = []
 
     @cached_property
     def folder(self) -> Path:
@@ -112,13 +116,24 @@ class Draft:
         Path(self._target.path).mkdir(parents=True)
         return Path(self._target.path)
 
+    def finished(self, path: Path, *, is_read_soon: bool = True) -> None:
+        """This file will not change again, so it can be sealed while others are written."""
+        if path not in self._entries and path.is_file():
+            self._entries[path] = self._pool.submit(self._seal_file, path)
+            if self._target.is_local:
+                self._flushes.append(
+                    self._pool.submit(_flush, path, None if is_read_soon else self._entries[path])
+                )
+
     def seal(self) -> dict[str, FileEntry]:
         """Digest the files and put them in the store, durably: what they replace may be deleted next."""
-        paths = sorted(path for path in self.folder.rglob("*") if path.is_file())
-        with ThreadPoolExecutor(4) as pool:
-            flushes = pool.map(_flush, paths if self._target.is_local else [])
-            files = dict(pool.map(self._seal_file, paths))
-            list(flushes)
+        with self._pool:
+            for path in self.folder.rglob("*"):
+                self.finished(path)
+        paths = sorted(self._entries)
+        files = dict(self._entries[path].result() for path in paths)
+        for flush in self._flushes:
+            flush.result()
         for folder in {path.parent for path in paths} if self._target.is_local else ():
             flush_folder(folder)
         remember_whole(self._target, files)
@@ -135,6 +150,7 @@ class Draft:
         return committed
 
     def discard(self) -> None:
+        self._pool.shutdown(cancel_futures=True)  # or an upload could outlast the removal
         self.release()
         self._store.remove_files(self.prefix)
 
@@ -153,6 +169,10 @@ class Draft:
         return name, entry
 
 
-def _flush(path: Path) -> None:
+def _flush(path: Path, last_read: Future[Any] | None) -> None:
+    """After its `last_read`, the file leaves the page cache to what is still to be written or read."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
+        if last_read and hasattr(os, "posix_fadvise"):
+            last_read.result()
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

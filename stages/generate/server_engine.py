@@ -17,6 +17,7 @@ from stages.models.tokenizer import as_messages
 class ServerEngine:
     def __init__(self, run: Run, config: ServerConfig) -> None:
         self.config, self.encoder = config, Encoder(run)
+        self.template_options = run.config.data.chat_template_kwargs
         self.client = Client(config, "the generate server")
 
     def sample(
@@ -41,7 +42,7 @@ class ServerEngine:
 
     def _request(self, prompt: Row, seed: int, settings: GenerateConfig) -> dict[str, Any]:
         text = json.loads(prompt["prompt_json"])
-        request = {"messages": as_messages(text)} if prompt["is_chat"] else {"prompt": text}
+        request: dict[str, Any] = {"messages": as_messages(text)} if prompt["is_chat"] else {"prompt": text}
         request |= {
             "seed": seed,
             "max_tokens": settings.max_new_tokens,
@@ -58,4 +59,6 @@ class ServerEngine:
                 "repetition_penalty": 1.0,
                 "include_stop_str_in_output": settings.include_stop_string,
             }
+        if self.template_options:
+            request.setdefault("extra_body", {})["chat_template_kwargs"] = self.template_options
         return request

@@ -32,6 +32,7 @@ class GenerateStage(Stage):
         config = run.config
         self.tokenizer = load_policy_tokenizer(run)
         self.vocabulary = vocabulary_digest(self.tokenizer)
+        self.last_token = max(self.tokenizer.get_vocab().values())
         folder = run.model_folder(config.model, weights=False)
         model_config = load_model_config(folder, config.trust_remote_code)
         self.context = context_length(model_config)
@@ -53,7 +54,7 @@ class GenerateStage(Stage):
         job.progress(0, total)
         sample = self._sampler(job, prompts, settings, sampling)
 
-        kept = tokens = unfinished = distinct = 0
+        kept = tokens = unfinished = distinct = textless = 0
         dropped: list[str] = []
         starts = range(0, len(prompts), settings.shard_size)
         if len(starts) < settings.workers and not job.step.held_out:
@@ -80,10 +81,18 @@ class GenerateStage(Stage):
             tokens += sum(len(row["completion_token_ids"]) for row in rows)
             unfinished += sum(row["finish_reason"] == "length" for row in rows)
             distinct += len({(row["prompt_id"], *row["completion_token_ids"]) for row in rows})
+            textless += sum(max(row["completion_token_ids"]) > self.last_token for row in rows)
 
         job.count(read=total, kept=kept, dropped=dropped)
         if total and not kept:
             raise StageError(f"The server gave no usable response: {job.rows.describe_drops()}.")
+        if textless:
+            job.summary["samples_with_unknown_ids"] = textless
+            job.warn(
+                "unknown ids",
+                f"{textless} of {kept} samples hold ids from the padded end of the model's output layer, "
+                "which have no text. They are trained on, but scorers do not see them",
+            )
         job.summary |= {
             "tokenizer": self.vocabulary,
             "sampling": asdict(sampling),

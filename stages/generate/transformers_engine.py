@@ -10,8 +10,9 @@ from torch import Tensor
 
 from stages.core.adapters import is_adapter
 from stages.core.errors import StageError
-from stages.generate.decoding import CachedBatch, use_decoding_attention
+from stages.generate.decoding import CachedBatch, can_prefill_packed, use_decoding_attention
 from stages.generate.engine import Progress, Request, Sample, Sampling
+from stages.generate.prepacking import prepack_weights
 from stages.models.loading import load_causal_lm, local_device, on_device
 from stages.models.lora import attach_adapter
 from stages.models.parking import Parking, tensors_of
@@ -33,9 +34,11 @@ class TransformersEngine:
         self.model: Any = None
         self._adapted: Any = None
         self._parking = Parking()
+        self._packs = False
 
     def start(self, folder: Path, max_length: int) -> None:
         self._load(folder)
+        self._packs = can_prefill_packed(self.model, self.device)
 
     def swap(self, folder: Path) -> None:
         if not is_adapter(folder):
@@ -57,6 +60,7 @@ class TransformersEngine:
             load_causal_lm(folder, self.dtype, self.trust_remote_code, self.bits), self.device
         )
         use_decoding_attention(self.model)
+        prepack_weights(self.model)
 
     @torch.inference_mode()
     def probe(self, token_ids: list[int]) -> list[float]:
@@ -90,7 +94,9 @@ class TransformersEngine:
         logprobs: list[list[float]] = [[] for _ in seeds]
         stopped: set[int] = set()
 
-        batch = CachedBatch(self.model, [request.prompt for request in requests], self.device)
+        batch = CachedBatch(
+            self.model, [request.prompt for request in requests], self.device, packs=self._packs
+        )
         logits = batch.logits[batch.select(owners)]
         active = list(range(len(seeds)))
         for position in range(sampling.max_new_tokens):

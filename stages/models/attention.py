@@ -15,7 +15,7 @@ def can_replace_attention(model: Any) -> bool:
     return bool(model.config._attn_implementation == "sdpa" and model._supports_attention_backend)
 
 
-def _attend_by_group(
+def attend_by_group(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -25,13 +25,21 @@ def _attend_by_group(
     group_lengths: Sequence[int],
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """[1, heads, tokens, size] each -> [1, tokens, heads, size]. The mask hides all else from a group."""
-    parts = zip(*(tensor.split(list(group_lengths), 2) for tensor in (query, key, value)), strict=True)
-    outputs, start = [], 0
-    for length, part in zip(group_lengths, parts, strict=True):
+    """[1, heads, tokens, size] each -> [1, tokens, heads, size].
+
+    The first length is that of the opening. The mask hides all but that and its own tokens from a group.
+    """
+    queries, keys, values = (tensor.split(list(group_lengths), 2) for tensor in (query, key, value))
+    outputs, start, opening = [], 0, group_lengths[0]
+    for number, length in enumerate(group_lengths):
         own = slice(start, start := start + length)
-        outputs.append(sdpa_attention_forward(module, *part, attention_mask[:, :, own, own], **options)[0])
+        seen = [keys[number], values[number], attention_mask[:, :, own, own]]
+        if number and opening:
+            first = [keys[0], values[0], attention_mask[:, :, own, :opening]]
+            seen = [torch.cat(both, axis) for *both, axis in zip(first, seen, (2, 2, 3), strict=True)]
+        if length:
+            outputs.append(sdpa_attention_forward(module, queries[number], *seen, **options)[0])
     return torch.cat(outputs, 1), None
 
 
-AttentionInterface.register(BY_GROUP, _attend_by_group)
+AttentionInterface.register(BY_GROUP, attend_by_group)

@@ -13,8 +13,6 @@ from stages.models.network import Forward, Network
 from stages.models.packing import Group, Layout
 from stages.models.sampling import Distribution
 
-# Mean gap per token. Rounding stays well below these; a wrong mask or scale goes well above.
-_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 0.15
 _ATTENTIONS = {"flex": "flex_attention", "by_group": BY_GROUP}
 _MASKS = {"flex": "FlexAttention", "by_group": "attention by prompt", "dense": "a dense mask"}
 
@@ -26,7 +24,7 @@ def choose_fast_path(model: Network, forward: Forward, *, packing: bool, flex: b
     """
     groups = _probe_groups(model.lm.config.get_text_config().vocab_size)
     has_critic = isinstance(model, LogprobModel) and model.critic is not None
-    tolerance = _EXACT_TOLERANCE if model.precision == "float32" else _ROUNDED_TOLERANCE
+    tolerance = probe_tolerance(model.precision)
 
     def probe() -> Tensor:
         with torch.no_grad():
@@ -44,7 +42,7 @@ def choose_fast_path(model: Network, forward: Forward, *, packing: bool, flex: b
             return f"a probe raised {type(error).__name__}"
         return None if gap <= tolerance else f"a probe was off by {gap:.2g} per token"
 
-    obstacles = [_mask_obstacle(body.config.get_text_config()) for body in model.bodies]
+    obstacles = [mask_obstacle(body.config.get_text_config()) for body in model.bodies]
     if isinstance(model, LogprobModel):
         model.chunks_logits = True
         head_objection = objection()
@@ -69,6 +67,11 @@ def choose_fast_path(model: Network, forward: Forward, *, packing: bool, flex: b
     return f"training padded, not packed ({reason}), with {head}"
 
 
+def probe_tolerance(precision: str) -> float:
+    """Of the mean gap per token. Rounding stays well below it; a wrong mask or scale goes well above."""
+    return 1e-4 if precision == "float32" else 0.15
+
+
 def _layouts(model: Network, flex: bool) -> Iterator[Layout]:
     """The packed ones that may work, fastest first."""
     if flex and all(body._supports_flex_attn for body in model.bodies):
@@ -79,7 +82,7 @@ def _layouts(model: Network, flex: bool) -> Iterator[Layout]:
     yield "dense"
 
 
-def _mask_obstacle(config: Any) -> str | None:
+def mask_obstacle(config: Any) -> str | None:
     """What a short probe cannot be trusted to find: a custom mask replaces the model's own windows."""
     kinds = getattr(config, "layer_types", None) or getattr(config, "attention_layers", None)
     if special := sorted(set(kinds or ()) - {"full_attention", "attention", "global"}):
@@ -98,4 +101,5 @@ def _probe_groups(vocabulary: int) -> list[Group]:
     """Each response repeats its prompt, so that what a token can see changes its log-prob a lot."""
     draw = random.Random(0)
     prompts = [[draw.randrange(vocabulary) for _ in range(length)] for length in (5, 7)]
+    prompts[1][:2] = prompts[0][:2]  # a shared opening
     return [Group(prompt, [prompt, prompt[:3], prompts[0]]) for prompt in prompts]

@@ -51,7 +51,7 @@ class ChunkedHead(nn.Module):
 
 
 class _Logprobs(torch.autograd.Function):
-    """Keeps no logits for the backward pass, which makes each chunk's again."""
+    """Keeps only the last chunk's logits for the backward pass, which makes the others again."""
 
     @staticmethod
     def forward(
@@ -66,12 +66,12 @@ class _Logprobs(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, targets)
         ctx.head, ctx.temperature = head, distribution.temperature or 1.0
-        return torch.cat(
-            [
-                pick_logprobs(head.logits(hidden[chunk]), targets[chunk], distribution, details)
-                for chunk in head.chunks(len(hidden))
-            ]
-        )
+        found = []
+        for chunk in head.chunks(len(hidden)):
+            ctx.logits = None  # first, or two chunks would exist at once
+            ctx.logits = head.logits(hidden[chunk])
+            found.append(pick_logprobs(ctx.logits, targets[chunk], distribution, details))
+        return torch.cat(found)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -83,8 +83,8 @@ class _Logprobs(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         bias_grad = weight.new_zeros(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for chunk in head.chunks(len(hidden)):
-            logits = head.logits(hidden[chunk])
+        for chunk in reversed(head.chunks(len(hidden))):
+            logits, ctx.logits = head.logits(hidden[chunk]) if ctx.logits is None else ctx.logits, None
             grad = (logits / ctx.temperature).softmax(-1)
             grad[torch.arange(len(grad), device=grad.device), targets[chunk]] -= 1
             grad *= upstream[chunk, None] * (-head.scale / ctx.temperature)

@@ -42,7 +42,20 @@ def token_cost(groups: Sequence[Group], layout: Layout) -> int:
     if layout == "padded":
         rows = [len(group.prompt) + len(response) - 1 for group in groups for response in group.responses]
         return len(rows) * max(rows)
-    return sum(len(group.prompt) + sum(len(response) - 1 for response in group.responses) for group in groups)
+    return sum(map(_length, groups)) - _opening(groups) * (len(groups) - 1)
+
+
+def _length(group: Group) -> int:
+    return len(group.prompt) + sum(len(response) - 1 for response in group.responses)
+
+
+def _opening(groups: Sequence[Group]) -> int:
+    """How many tokens all prompts start with, such as a system turn. Each keeps its last to itself."""
+    if len(groups) < 2:
+        return 0
+    starts = [tuple(group.prompt[:-1]) for group in groups]
+    first, last = min(starts), max(starts)  # any other lies between them
+    return next((at for at, token in enumerate(first) if token != last[at]), len(first))
 
 
 def lay_out(groups: Sequence[Group], layout: Layout, device: torch.device, dtype: torch.dtype) -> Batch:
@@ -51,7 +64,8 @@ def lay_out(groups: Sequence[Group], layout: Layout, device: torch.device, dtype
     else:
         inputs, predictors = _pack(groups, layout == "flex", device, dtype)
     if layout == "by_group":
-        inputs["group_lengths"] = [token_cost([group], layout) for group in groups]
+        opening = _opening(groups)
+        inputs["group_lengths"] = [opening, *(_length(group) - opening for group in groups)]
     responses = [response for group in groups for response in group.responses]
     return Batch(
         inputs=inputs,
@@ -87,16 +101,16 @@ def _pad(groups: Sequence[Group], device: torch.device) -> tuple[dict[str, Any],
 def _pack(
     groups: Sequence[Group], flex: bool, device: torch.device, dtype: torch.dtype
 ) -> tuple[dict[str, Any], list[int]]:
-    """One row: each prompt, then its responses, whose positions all carry on from the prompt's end."""
-    ids: list[int] = []
-    positions: list[int] = []
-    seen_until: list[int] = []  # a token is seen from its own place up to this one
+    """One row: the opening, then the rest of each prompt and its responses, which carry on from its end."""
+    opening = _opening(groups)
+    ids, positions = list(groups[0].prompt[:opening]), list(range(opening))
+    seen_until = [token_cost(groups, "dense")] * opening  # a token is seen from its own place up to this one
     predictors: list[int] = []
     for group in groups:
         prompt_length = len(group.prompt)
-        seen_until += [len(ids) + token_cost([group], "dense")] * prompt_length
-        ids += group.prompt
-        positions += range(prompt_length)
+        seen_until += [len(ids) + _length(group) - opening] * (prompt_length - opening)
+        ids += group.prompt[opening:]
+        positions += range(opening, prompt_length)
         prompt_end = len(ids) - 1
         for response in group.responses:
             fed = len(response) - 1

@@ -1,5 +1,6 @@
 """Turning prompts into token ids, with each special token exactly once."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,22 @@ def load_tokenizer_from(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def load_policy_tokenizer(run: Run) -> Any:
-    return load_tokenizer(run, run.config.model, run.config.data.chat_template)
+    data = run.config.data
+    tokenizer = load_tokenizer(run, run.config.model, data.chat_template)
+    if data.chat_template_kwargs:
+        template = tokenizer.get_chat_template() if uses_template(tokenizer, data.chat_template) else ""
+        tokenizer.chat_template = _with_defaults(template, data.chat_template_kwargs)
+    return tokenizer
+
+
+def _with_defaults(template: str, options: dict[str, Any]) -> str:
+    """In the template itself, so that every stage renders alike, and so does whoever loads the policy."""
+    for name in options:
+        if not re.search(rf"\b{name}\b", template):
+            why = "the chat template does not use it" if template else "no chat template is in use"
+            raise InputError(f"data.chat_template_kwargs.{name}: {why}.")
+    defaults = (f"{{% set {name} = {name} | default({value!r}) %}}" for name, value in options.items())
+    return "".join(defaults) + "{{ '' }}" + template  # or a first line break would be trimmed
 
 
 def vocabulary_digest(tokenizer: Any) -> str:

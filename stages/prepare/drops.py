@@ -7,6 +7,8 @@ from stages.core.tables import DROPPED
 from stages.prepare.rows import Record
 from stages.prepare.shapes import Unusable
 
+_LISTED = 20
+
 
 class Drops:
     def __init__(self, job: Job) -> None:
@@ -15,11 +17,14 @@ class Drops:
         self.first = ""
         self.examples: dict[str, str] = {}
         self.faults: list[str] = []  # the examples that say more than their reason does
+        self.too_long: list[str] = []  # the first few
 
     def add(self, record: Record, why: Unusable) -> None:
         self.table.extend([{"id": record.id, "reason": why.reason}])
         self.reasons[why.reason] += 1
         self.first = self.first or record.id
+        if why.reason == "prompt_too_long" and len(self.too_long) < _LISTED:
+            self.too_long.append(record.id)
         if why.reason not in self.examples:
             self.examples[why.reason] = f"{record.place}: {why.detail}" if why.detail else record.place
             self.faults += [self.examples[why.reason]] * bool(why.detail)

@@ -137,7 +137,11 @@ def _find_layout(reading: Reading, head: list[tuple[int, str]], usual: str) -> _
         return None
     first = candidates[0]
     if known and len(first[1]) == 1:  # below a header of one column, "Answer, please" is a row
-        candidates = [one for one in candidates if not one[0].is_spaced]
+        candidates = [
+            (layout, cells)
+            for layout, cells in candidates
+            if not layout.is_spaced or sum(plain_name(cell) in reading.expected for cell in cells) > 1
+        ]
     layout, cells = next((one for one in candidates if _fits(reading, head, *one)), first)
     return layout if len(cells) > 1 else replace(layout, separator=_NO_SEPARATOR)
 

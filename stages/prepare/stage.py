@@ -139,7 +139,7 @@ class PrepareStage(Stage):
 
     def _encode(self, parsed: Parsed, place: str) -> tuple[list[int], list[Encoded]]:
         prompt = parsed.prompt
-        is_empty = not (prompt.strip() if isinstance(prompt, str) else prompt)
+        is_empty = not any(str(turn["content"]).strip() for turn in as_messages(prompt))
         try:
             ids = [] if is_empty else self.encoder.prompt(prompt, place)
             if not ids:
@@ -199,6 +199,13 @@ class PrepareStage(Stage):
         if "prompt_too_long" in rows.dropped:
             limit, origin = self._prompt_limit()
             reasons += f"; {origin} allows {limit} tokens"
+            if self.run.config.data.long_prompts == "stop":
+                count, listed = rows.dropped["prompt_too_long"], ", ".join(drops.too_long)
+                raise InputError(
+                    f"{source}: {count} of {rows.read} prompts are longer than the {limit} tokens that "
+                    f"{origin} allows: {listed}{', …' * (count > len(drops.too_long))}. "
+                    "data.long_prompts=drop leaves them out."
+                )
         if "over_max_length" in rows.dropped:
             reasons += f"; train.max_length or the model's context allows {self.max_tokens} tokens"
         if not rows.kept:

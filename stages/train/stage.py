@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from statistics import fmean
 
 import torch
@@ -31,7 +32,7 @@ from stages.train.inputs import InputReader, Inputs
 from stages.train.memory import is_out_of_memory
 from stages.train.ranks import Ranks
 from stages.train.snapshots import Snapshots, require_space
-from stages.train.state import save_state
+from stages.train.state import saving_state
 from stages.train.step_inputs import step_probabilities
 from stages.train.trainer import Trainer
 
@@ -137,8 +138,11 @@ class TrainStage(Stage):
     def _save(
         self, job: Job, trainer: Trainer, examples: list[Example], metrics: list[dict[str, float]]
     ) -> None:
-        save_policy(trainer, self.run, self.tokenizer, job.folder / "policy" if self.is_leader else None)
-        save_state(trainer, job.folder / "state" if self.is_leader else None)
+        policy, state = (job.folder / part if self.is_leader else None for part in ("policy", "state"))
+        with saving_state(trainer, state, partial(job.draft.finished, is_read_soon=False)):
+            save_policy(trainer, self.run, self.tokenizer, policy)
+            for file in policy.iterdir() if policy else ():
+                job.draft.finished(file)
         if self.is_leader:
             metrics_table(metrics[0] if metrics else ()).write(job.folder, metrics)
         job.summary |= {"steps": len(metrics), "dtype": trainer.runner.model.precision}

@@ -1,8 +1,10 @@
 """The trainer's state: whole tensors by name, so it loads under any number of ranks and any ZeRO stage."""
 
+import contextlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -16,7 +18,8 @@ from stages.models.loading import load_with_head, task_of
 from stages.train.backends.base import MOMENTS, Slot, full_shape
 from stages.train.trainer import Trainer
 
-_SHARD_BYTES = 1 << 31
+_SMALLEST_SHARD, _LARGEST_SHARD = 1 << 27, 1 << 31  # in bytes
+_WRITERS = 2
 
 
 def is_critic(name: str) -> bool:
@@ -49,23 +52,53 @@ def checkpoint_bytes(trainer: Trainer) -> int:
 
 
 def save_state(trainer: Trainer, folder: Path | None, *, stands_alone: bool = False) -> None:
-    """Every rank takes part; only the one that is given a folder keeps and writes anything."""
-    names = _slots(trainer, stands_alone)
+    with saving_state(trainer, folder, lambda file: None, stands_alone=stands_alone):
+        pass
+
+
+@contextlib.contextmanager
+def saving_state(
+    trainer: Trainer, folder: Path | None, on_written: Callable[[Path], None], *, stands_alone: bool = False
+) -> Iterator[None]:
+    """The last shards are written while the block runs, which must not train.
+
+    Every rank takes part; only the one that is given a folder keeps and writes anything.
+    """
+
+    def write(shard: dict[str, Tensor], file: Path) -> None:
+        save_file(shard, file)
+        on_written(file)
+
+    writes: list[Future[None]] = []
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        for number, shard in enumerate(_shards(trainer, stands_alone, keeps=folder is not None)):
+            assert folder is not None
+            folder.mkdir(exist_ok=True)
+            if number >= _WRITERS:  # which bounds the copies in host memory
+                writes[number - _WRITERS].result()
+            writes.append(pool.submit(write, shard, folder / f"tensors-{number:05d}.safetensors"))
+        yield
+    for one in writes:
+        one.result()
+    if folder:
+        progress = {"steps_taken": trainer.steps_taken, "shards": len(writes), **trainer.objective.state()}
+        (folder / "progress.json").write_text(json.dumps(progress))
+
+
+def _shards(trainer: Trainer, stands_alone: bool, *, keeps: bool) -> Iterator[dict[str, Tensor]]:
+    """Several, so that writing, digesting and flushing overlap."""
+    limit = min(max(checkpoint_bytes(trainer) // 12, _SMALLEST_SHARD), _LARGEST_SHARD)
     shard: dict[str, Tensor] = {}
-    written = 0
-    for number, (name, slot) in enumerate(names, 1):
+    for name, slot in _slots(trainer, stands_alone):
         tensor = trainer.backend.read(trainer.parameters[name], slot)
         note_work()
-        if folder is None:
-            continue
-        shard[f"{slot}/{name}"] = tensor.cpu().contiguous()
-        if number == len(names) or sum(held.nbytes for held in shard.values()) >= _SHARD_BYTES:
-            folder.mkdir(exist_ok=True)
-            save_file(shard, folder / f"tensors-{written:05d}.safetensors")
-            shard, written = {}, written + 1
-    if folder:
-        progress = {"steps_taken": trainer.steps_taken, "shards": written, **trainer.objective.state()}
-        (folder / "progress.json").write_text(json.dumps(progress))
+        if keeps:
+            shard[f"{slot}/{name}"] = tensor.cpu().contiguous()
+        if sum(held.nbytes for held in shard.values()) >= limit:
+            yield shard
+            shard = {}
+    if shard:
+        yield shard
 
 
 def load_state(trainer: Trainer, folder: Path, *, stands_alone: bool = False) -> None:

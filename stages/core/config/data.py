@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, PositiveInt, Tag, model_validator
+from pydantic import AfterValidator, Discriminator, Field, JsonValue, PositiveInt, Tag, model_validator
 
 from stages.core.config.fields import ChatTemplate, PathOrUrl, Section, Text, listed
 
@@ -15,6 +15,12 @@ def _check_split(value: str) -> str:
     if not re.fullmatch(r"[\w.-]+", value):
         raise ValueError("must be the name of one split; `rows` and `fraction` take a part of it")
     return value
+
+
+def _check_variable(name: str) -> str:
+    if not name.isidentifier() or name in ("messages", "add_generation_prompt"):
+        raise ValueError(f"{name!r} cannot be an option of a template")
+    return name
 
 
 def _check_columns(columns: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +92,9 @@ class DataConfig(Section):
     chat_template: ChatTemplate = "auto"
     """`auto` makes text a user turn if the tokenizer has a template, and `none` continues text as it is. Or a
     Jinja file, which is saved with the policy."""
+    chat_template_kwargs: dict[Annotated[str, AfterValidator(_check_variable)], JsonValue] = {}
+    """Options of the policy's template, such as `{enable_thinking: false}`. They become its defaults, in the
+    saved policies too. One that the template does not use is an error."""
     merge_system: bool = False
     """Moves system text to the start of the first user turn, for templates that have no system turn."""
     deduplicate: bool = False
@@ -93,6 +102,8 @@ class DataConfig(Section):
     max_prompt_tokens: PositiveInt | None = None
     """Longer prompts are dropped and counted, never clipped. The default is the model's context less
     `generate.max_new_tokens`."""
+    long_prompts: Literal["drop", "stop"] = "drop"
+    """`stop` refuses data that has such a prompt, and lists the rows."""
     neutral_steps: Literal["good", "bad"] = "good"
     """What a step that the data rates as neutral counts as, when a PRM is trained."""
     alternative_steps: bool = True
