@@ -82,7 +82,7 @@ def test_whatever_an_interrupted_run_holds_can_be_cut_short_at_once(project, bat
         )
         baton.run(*options)
     saved = list(project.folder.glob("run/**/partial-0/**/*.*"))
-    assert {"saved.json", "metrics.json", "progress.json", "tensors-00000.safetensors"} == {
+    assert {"saved.json", "metrics.json", "summary.json", "progress.json", "tensors-00000.safetensors"} == {
         file.name for file in saved
     }
     shutil.copytree("run", "interrupted")

@@ -10,9 +10,11 @@ from transformers import PreTrainedTokenizerFast
 
 from stages.core.errors import InputError, StageError
 from stages.generate import prepacking, serving
-from stages.generate.decoding import CachedBatch
+from stages.generate.decoding import CachedBatch, use_decoding_attention
 from stages.generate.engine import Request, Sampling
 from stages.generate.transformers_engine import TransformersEngine
+from stages.models.attention import can_replace_attention
+from stages.models.loading import load_causal_lm
 from stages.models.sampling import Distribution
 from stages.models.text import decode_continuation
 from tests.support import plain, tiny
@@ -238,3 +240,14 @@ def test_prepacked_weights_follow_each_swap(project, monkeypatch, lora):
     plan = project.run("iterations=3", f"train.lora={lora}")
     assert calls and plan.done["generate/2"].summary["weights"] == "swapped"
     assert plan.done["train/2"].summary["sampler_gap"]["max"] < 1e-4
+
+
+@pytest.mark.parametrize(
+    "sparse", [{"index_topk": 4}, {"layer_types": ["full_attention", "sparse_attention"]}]
+)
+def test_a_model_with_sparse_attention_keeps_its_own(model, sparse):
+    lm = load_causal_lm(model, torch.float32, False)
+    assert can_replace_attention(lm)
+    vars(lm.config).update(sparse)
+    use_decoding_attention(lm)
+    assert lm.config._attn_implementation == "sdpa"

@@ -11,6 +11,7 @@ from stages.core import stopping
 from stages.core.errors import StageError
 from stages.generate.transformers_engine import TransformersEngine
 from stages.models.logprobs import LogprobModel
+from stages.models.packing import token_cost
 from stages.score.implicit import ImplicitScorer
 from stages.score.python_function import PythonScorer
 from stages.train.objectives import dpo
@@ -158,7 +159,7 @@ def limit_memory(monkeypatch, tokens, error):
 
     def limited(self, groups, *arguments, **options):
         outputs = forward(self, groups, *arguments, **options)
-        if sum(len(group.prompt) + sum(map(len, group.responses)) for group in groups) > tokens:
+        if token_cost(groups, self.layout) > tokens:
             if not torch.is_grad_enabled():
                 fail()
             weight = self.lm.model.layers[0].mlp.up_proj.weight  # so the later layers have theirs by then
@@ -179,7 +180,6 @@ def test_out_of_memory_halves_the_budget_and_gives_the_same_gradient(
     whole = project.run(*options, "run_dir=whole")
     if algorithm == "dpo":  # so that memory runs out in the middle of a step, and not before it
         project.run(*options, until="reference/0/policy-0")
-        monkeypatch.setattr("stages.train.stage.TrainStage._check", lambda *given: None)
     limit_memory(monkeypatch, 70, error)
     assert "passes now hold 64 tokens and not 512" in baton.run(*options)
     first_moments = [

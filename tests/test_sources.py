@@ -397,3 +397,10 @@ def test_a_folder_takes_in_linked_folders_but_no_circle(project):
     (project.folder / "data/more").symlink_to("../elsewhere")
     (project.folder / "elsewhere/back").symlink_to("../data")
     assert prompts_of(*prepared(project, "data.train=data")) == ["data", "elsewhere"]
+
+
+def test_tools_can_be_a_template_option(project):
+    project.write("chat.jinja", "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}" + tiny.TEMPLATE)
+    options = ("data.chat_template=chat.jinja", "data.chat_template_kwargs={tools: [{name: zz}]}")
+    prompt = rows(project.run(*options, until="prepare/train"), "prompts")[0]
+    assert prompt["prompt_token_ids"][:2] == list(tiny.ids(*"zz"))

@@ -1,14 +1,15 @@
 """python -m benchmarks.speed --pairs FILE --prompts FILE --to FOLDER. Nothing else should be running."""
 
 import argparse
-import importlib.metadata
 import os
 import tempfile
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
+import stages
 from benchmarks.speed import variations
 from benchmarks.speed.against_trl import compare
 from benchmarks.speed.arithmetic import matmul_rate
@@ -16,6 +17,7 @@ from benchmarks.speed.data import write_data
 from benchmarks.speed.lengths import memory_by_length
 from benchmarks.speed.notebook import Notebook
 from benchmarks.speed.work import Method, Work
+from stages.core.hashing import digest_bytes
 from stages.core.processes import disable_telemetry
 
 PARTS = ("dpo", "rloo", "online_dpo", "quick_start", "fast_path", "engines", "staleness", "sweep", "lengths")
@@ -45,11 +47,14 @@ def main() -> None:
         str(Path(name).absolute()) if Path(name).exists() else name
         for name in (arguments.model, arguments.reward_model)
     )
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
+    code = b"".join(file.read_bytes() for file in sorted(Path(stages.__file__).parent.rglob("*.py")))
     same = {
-        name: str(getattr(arguments, name)) for name in ("pairs", "prompts", "model", "reward_model", "steps")
+        name: str(value) for name, value in vars(arguments).items() if name not in ("to", "only", "rounds")
     }
+    same |= {"versions": versions, "code": digest_bytes(code)}
     if notebook.measure("arguments", lambda folder: same) != same:
-        raise SystemExit(f"{arguments.to} holds measurements of other work. Give --to a new folder.")
+        raise SystemExit(f"{arguments.to} holds measurements of other work or code. Give --to a new folder.")
 
     @cache
     def work(method: Method) -> Work:
@@ -62,15 +67,12 @@ def main() -> None:
 
     rate = notebook.measure("matmul", lambda folder: {"rate": matmul_rate()})["rate"]
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"
-    versions = ", ".join(
-        f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "trl")
-    )
     print(f"{device}, multiplying at {rate / 1e9:.0f} GFLOP/s; {versions}")
     parts = {
         "quick_start": lambda: variations.quick_start(notebook),
         "fast_path": lambda: variations.fast_path(work("dpo"), notebook),
         "engines": lambda: variations.engines(work("rloo"), notebook),
-        "staleness": lambda: variations.staleness(work("rloo"), notebook),
+        "staleness": lambda: variations.staleness(work("online_dpo"), notebook),
         "sweep": lambda: variations.sweep(work("online_dpo"), notebook),
         "lengths": lambda: memory_by_length(model, notebook),
     }

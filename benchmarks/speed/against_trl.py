@@ -33,8 +33,9 @@ def run_trl(work: Work, settings: dict[str, Any], rows: list[Any], folder: Path)
 
 
 def best_settings(work: Work, notebook: Notebook) -> dict[str, Any]:
-    """From one step each. The batch doubles until that clearly hurts; then its other modes are tried."""
-    rows = [json.loads(line) for line in Path(work.data).read_text().splitlines()][:PROMPTS_PER_STEP]
+    """From short trials. The batch doubles until that clearly hurts; then its other modes are tried."""
+    steps = min(work.steps, 10) if torch.cuda.is_available() else 1  # a GPU's first step is mostly warm-up
+    rows = [json.loads(line) for line in Path(work.data).read_text().splitlines()][: steps * PROMPTS_PER_STEP]
     tried: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
     def seconds(trial: tuple[Any, dict[str, Any]]) -> float:
@@ -42,7 +43,7 @@ def best_settings(work: Work, notebook: Notebook) -> dict[str, Any]:
 
     def attempt(settings: dict[str, Any]) -> dict[str, Any]:
         name = "-".join([f"{work.method}-trl-try", *(f"{key}={value}" for key, value in settings.items())])
-        run = partial(run_trl, replace(work, steps=1), settings, rows)
+        run = partial(run_trl, replace(work, steps=steps), settings, rows)
         tried.append((settings, notebook.measure(name, run, may_fail=True)))
         return min(tried, key=seconds)[0]
 
@@ -57,7 +58,11 @@ def best_settings(work: Work, notebook: Notebook) -> dict[str, Any]:
     elif find_spec("vllm"):
         best = attempt(best | {"use_vllm": True, "vllm_mode": "colocate"})
     table = [
-        [json.dumps(settings), found.get("failed") or f"{found['steady']:.1f}", "won" * (settings is best)]
+        [
+            json.dumps(settings),
+            found.get("failed") or f"{found['steady'] / steps:.1f}",
+            "won" * (settings is best),
+        ]
         for settings, found in tried
     ]
     print_table(f"{work.method}: TRL's settings", ["Settings", "Seconds a step", ""], table)

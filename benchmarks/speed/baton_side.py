@@ -14,6 +14,7 @@ from benchmarks.speed.work import PROMPTS_PER_STEP, Work
 from stages.api import open_run
 from stages.core.plan import Plan
 from stages.core.run import Run
+from stages.core.step import Step
 from stages.core.tables import PROMPTS, ROLLOUTS, built_table, index_by
 from stages.train.batching import shuffled_batches
 from stages.train.examples import Example, make_examples
@@ -47,22 +48,31 @@ def timings(plan: Plan) -> dict[str, Any]:
     """Steady state lasts from the first step after `prepare` to the last commit, less first loads."""
     made = [(plan.steps[name], one) for name, one in plan.done.items() if plan.steps[name].kind != "prepare"]
     span = max(one.started + one.seconds for _, one in made) - min(one.started for _, one in made)
+    # The reference is loaded in iteration 1. Whatever is loaded after that is loaded again.
+    loads = [(step, one, one.seconds_in.get("loading", 0) * _is_early(step)) for step, one in made]
+    spent: dict[str, float] = defaultdict(float)
     busy: dict[str, float] = defaultdict(float)
     own: dict[str, float] = defaultdict(float)
-    for step, one in made:
-        busy[step.kind] += one.seconds - one.seconds_in.get("loading", 0)
-        own[step.kind] += one.seconds - sum(one.seconds_in.values())
+    for step, one, loading in loads:
+        spent[step.kind] += one.seconds
+        busy[step.kind] += one.seconds - loading
+        own[step.kind] += one.seconds - loading - one.seconds_in.get("model", 0)
     first, last = (plan.done[f"train/{at}"] for at in (0, plan.iterations - 1))
     since = first.started + first.seconds
-    loading = sum(one.seconds_in.get("loading", 0) for _, one in made if one.started >= since)
+    later_loads = sum(loading for _, one, loading in loads if one.started >= since)
     return {
-        "after_first": last.started + last.seconds - since - loading,
         "span": span,
-        "steady": span - sum(one.seconds_in.get("loading", 0) for _, one in made),
+        "steady": span - sum(loading for *_, loading in loads),
+        "after_first": last.started + last.seconds - since - later_loads,
         "model": sum(one.seconds_in.get("model", 0) for _, one in made),
+        "spent": dict(spent),
         "busy": dict(busy),
         "outside_models": dict(own),
     }
+
+
+def _is_early(step: Step) -> bool:
+    return (step.iteration or step.policy or 0) <= 1
 
 
 def _batches(plan: Plan) -> list[Example]:

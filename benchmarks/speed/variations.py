@@ -64,7 +64,7 @@ def staleness(work: Work, notebook: Notebook) -> None:
     table, kinds = [], (["generate"], ["scorer", "score"], ["reference", "train"])
     for lag in (0, 1):
         found = _measure(work, notebook, "stale", *[f"staleness={lag}"] * lag)
-        shares = (sum(found["busy"][kind] for kind in own) / found["span"] for own in kinds)
+        shares = (sum(found["spent"][kind] for kind in own) / found["span"] for own in kinds)
         table.append([lag, f"{found['span']:.1f}", *(f"{share:.0%}" for share in shares)])
     header = ["Staleness", "Seconds", "generate busy", "score busy", "train busy"]
     print_table(f"{work.method}: staleness", header, table)

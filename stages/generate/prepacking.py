@@ -8,14 +8,16 @@ from torch import Tensor, nn
 
 _SMALLEST = 1 << 16  # weights in a layer; below it the call costs more than the product
 _USUAL_ROWS = 16
+_MOST_BYTES = 1 << 31
 
 
 def prepack_weights(model: Any) -> None:
-    """For a model that only samples. Its own weights stay, mapped from their file."""
+    """For a model that only samples. It is a second copy, so a large model goes without."""
     if not torch.backends.mkldnn.is_available() or not hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
         return
-    for layer in model.modules():
-        if type(layer) is nn.Linear and _is_worth_it(layer.weight):
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear and _is_worth_it(layer.weight)]
+    if sum(layer.weight.nbytes for layer in layers) <= _MOST_BYTES:
+        for layer in layers:
             packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_ROWS)
             layer.forward = partial(_product, packed, layer.bias)  # type: ignore[method-assign]
 

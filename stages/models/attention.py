@@ -12,7 +12,13 @@ BY_GROUP = "baton_by_group"
 
 
 def can_replace_attention(model: Any) -> bool:
-    return bool(model.config._attn_implementation == "sdpa" and model._supports_attention_backend)
+    """Not in a model with sparse attention, which builds its mask only for an attention that it knows."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    is_plain = kinds <= {"full_attention", "sliding_attention"} and not hasattr(config, "index_topk")
+    return bool(
+        is_plain and model.config._attn_implementation == "sdpa" and model._supports_attention_backend
+    )
 
 
 def attend_by_group(

@@ -42,7 +42,9 @@ def token_cost(groups: Sequence[Group], layout: Layout) -> int:
     if layout == "padded":
         rows = [len(group.prompt) + len(response) - 1 for group in groups for response in group.responses]
         return len(rows) * max(rows)
-    return sum(map(_length, groups)) - _opening(groups) * (len(groups) - 1)
+    shared = _opening(groups) * (len(groups) - 1)
+    # Each group then keeps a copy of the opening's keys and values, a small part of what a token takes.
+    return sum(map(_length, groups)) - shared + (shared // 8 if layout == "by_group" else 0)
 
 
 def _length(group: Group) -> int:

@@ -51,7 +51,10 @@ def _with_defaults(template: str, options: dict[str, Any]) -> str:
         if not re.search(rf"\b{name}\b", template):
             why = "the chat template does not use it" if template else "no chat template is in use"
             raise InputError(f"data.chat_template_kwargs.{name}: {why}.")
-    defaults = (f"{{% set {name} = {name} | default({value!r}) %}}" for name, value in options.items())
+    defaults = (  # transformers passes `tools` and `documents` as none
+        f"{{% set {name} = {value!r} if {name} is not defined or {name} is none else {name} %}}"
+        for name, value in options.items()
+    )
     return "".join(defaults) + "{{ '' }}" + template  # or a first line break would be trimmed
 
 

@@ -44,7 +44,8 @@ class Snapshots:
             assert saved is not None
             load_state(self.trainer, saved, stands_alone=True)
             self.metrics += json.loads((saved / "metrics.json").read_bytes())
-            self.job.summary |= json.loads((saved / "summary.json").read_bytes())  # the first step's checks
+            if (summary := saved / "summary.json").exists():  # it holds the first step's checks
+                self.job.summary |= json.loads(summary.read_bytes())
             self._saved_steps = self.job.summary["resumed_after_steps"] = len(self.metrics)
             self.job.advance(len(self.metrics))
             self.job.note(self.job.step.name, f"{self.job.step.title} went on from step {len(self.metrics)}")
