@@ -9,10 +9,11 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from stages.core.errors import InputError, StageError
-from stages.generate import prepacking, serving
+from stages.generate import serving
 from stages.generate.decoding import CachedBatch, use_decoding_attention
 from stages.generate.engine import Request, Sampling
 from stages.generate.transformers_engine import TransformersEngine
+from stages.models import cpu_linear
 from stages.models.attention import can_replace_attention
 from stages.models.loading import load_causal_lm
 from stages.models.sampling import Distribution
@@ -218,7 +219,7 @@ def test_a_swap_that_raises_restarts_the_engine(project, monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gpt_neox", "mistral", "gemma2", "bloom"])
 def test_the_cache_stays_right_as_it_grows_and_rows_leave(project, monkeypatch, name):
     monkeypatch.setattr("stages.generate.decoding._ROOM", 3)
-    monkeypatch.setattr("stages.generate.prepacking._SMALLEST", 0)
+    monkeypatch.setattr("stages.models.cpu_linear._SMALLEST", 0)
     prefill, packed = CachedBatch._prefill_packed, []
     monkeypatch.setattr(
         CachedBatch, "_prefill_packed", lambda *given: packed.append(given[1]) or prefill(*given)
@@ -234,11 +235,13 @@ def test_the_cache_stays_right_as_it_grows_and_rows_leave(project, monkeypatch, 
 
 @pytest.mark.parametrize("lora", ["null", "{}"])
 def test_prepacked_weights_follow_each_swap(project, monkeypatch, lora):
-    monkeypatch.setattr("stages.generate.prepacking._SMALLEST", 0)
-    product, calls = prepacking._product, []
-    monkeypatch.setattr(prepacking, "_product", lambda *given: calls.append(1) or product(*given))
+    monkeypatch.setattr("stages.models.cpu_linear._SMALLEST", 0)
+    product, packed = cpu_linear._onednn_product, []
+    monkeypatch.setattr(
+        cpu_linear, "_onednn_product", lambda *given: packed.append(given[0].is_mkldnn) or product(*given)
+    )
     plan = project.run("iterations=3", f"train.lora={lora}")
-    assert calls and plan.done["generate/2"].summary["weights"] == "swapped"
+    assert any(packed) and plan.done["generate/2"].summary["weights"] == "swapped"
     assert plan.done["train/2"].summary["sampler_gap"]["max"] < 1e-4
 
 

@@ -12,7 +12,7 @@ from stages.core.adapters import is_adapter
 from stages.core.errors import StageError
 from stages.generate.decoding import CachedBatch, can_prefill_packed, use_decoding_attention
 from stages.generate.engine import Progress, Request, Sample, Sampling
-from stages.generate.prepacking import prepack_weights
+from stages.models.cpu_linear import prepack_weights
 from stages.models.loading import load_causal_lm, local_device, on_device
 from stages.models.lora import attach_adapter
 from stages.models.parking import Parking, tensors_of

@@ -6,9 +6,9 @@ Shapes: N tokens, H hidden size, V vocabulary.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stages.models.cpu_linear import add_to_gradient, product
 from stages.models.sampling import Distribution
 
 
@@ -23,6 +23,7 @@ class ChunkedHead(nn.Module):
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
         self.weight, self.bias = layer.weight, getattr(layer, "bias", None)
         self.chunk_tokens = chunk_tokens
+        self.adds_to_gradient = False  # straight to the weight's `.grad`, unseen by hooks
         self.cap: float | None = getattr(config, "final_logit_softcapping", None)  # Gemma
         multiplier = getattr(config, "logit_scale", None) or 1.0  # Cohere
         self.scale: float = multiplier / (getattr(config, "logits_scaling", None) or 1.0)  # Granite
@@ -39,7 +40,7 @@ class ChunkedHead(nn.Module):
         return logprobs
 
     def logits(self, hidden: Tensor, tokens: list[int] | slice = slice(None)) -> Tensor:
-        logits = F.linear(hidden, self.weight[tokens], None if self.bias is None else self.bias[tokens])
+        logits = product(hidden, self.weight[tokens], None if self.bias is None else self.bias[tokens])
         if self.scale != 1:
             logits = logits * self.scale
         if self.cap:
@@ -81,11 +82,13 @@ class _Logprobs(torch.autograd.Function):
         head: ChunkedHead = ctx.head
         weight = head.weight
         hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        adds = ctx.needs_input_grad[1] and head.adds_to_gradient
+        returns = ctx.needs_input_grad[1] and not adds
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if returns else None
         bias_grad = weight.new_zeros(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in reversed(head.chunks(len(hidden))):
             logits, ctx.logits = head.logits(hidden[chunk]) if ctx.logits is None else ctx.logits, None
-            grad = (logits / ctx.temperature).softmax(-1)
+            grad = (logits if ctx.temperature == 1 else logits / ctx.temperature).softmax(-1)
             grad[torch.arange(len(grad), device=grad.device), targets[chunk]] -= 1
             grad *= upstream[chunk, None] * (-head.scale / ctx.temperature)
             if head.cap:
@@ -93,8 +96,10 @@ class _Logprobs(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad += grad.sum(0)
             grad = grad.to(weight.dtype)
-            hidden_grad[chunk] = grad @ weight
-            if weight_grad is not None and weight.dtype == torch.float32:
+            hidden_grad[chunk] = product(grad, weight.T)
+            if adds:
+                add_to_gradient(weight, grad, hidden[chunk])
+            elif weight_grad is not None and weight.dtype == torch.float32:
                 weight_grad.addmm_(grad.T, hidden[chunk])
             elif weight_grad is not None:
                 weight_grad += grad.T @ hidden[chunk]

@@ -22,7 +22,7 @@ class Distribution:
 
         `keep` [tokens] names ids that stay in: rounding can push a sampled token just past a cut-off.
         """
-        logits = logits.float() / (self.temperature or 1.0)
+        logits = logits.float() if self.temperature in (0, 1) else logits.float() / self.temperature
         if self.is_truncated:
             cut = self._cut(logits)
             if keep is not None:

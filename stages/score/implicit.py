@@ -17,6 +17,7 @@ from stages.core.job import Job
 from stages.core.manifest import Manifest
 from stages.core.run import Run
 from stages.core.tables import IMPLICIT_VALUES, ROLLOUTS, Row
+from stages.models.cpu_linear import speed_up_linear_layers
 from stages.models.fast_path import choose_fast_path
 from stages.models.loading import load_causal_lm, local_device, on_device, resolve_dtype
 from stages.models.logprobs import LogprobModel
@@ -114,6 +115,7 @@ class ImplicitScorer:
     @torch.no_grad()
     def _sums(self, lm: Any, groups: Sequence[Group], job: Job) -> dict[tuple[Any, Any], float]:
         model = LogprobModel(on_device(lm, self.device), self.device, _CHUNK_TOKENS).eval()
+        speed_up_linear_layers(model)
         forward = by_response(model)
         choose_fast_path(model, forward, packing=True, flex=False)
         sums = {}

@@ -10,6 +10,7 @@ from stages.core.config.score import PrmScorerConfig
 from stages.core.errors import MERGE_SYSTEM, InputError
 from stages.core.run import Run
 from stages.core.solutions import Span, split_steps
+from stages.models.cpu_linear import speed_up_linear_layers
 from stages.models.fast_path import choose_fast_path
 from stages.models.loading import is_weightless, local_device, resolve_dtype
 from stages.models.network import by_response
@@ -47,6 +48,7 @@ class PrmScorer(Scorer):
             )
         self.forward = by_response(self.model.to(device).eval())
         if not is_weightless():
+            speed_up_linear_layers(self.model)
             choose_fast_path(self.model, self.forward, packing=True, flex=False)
         self.max_tokens = longest_input(self.model.lm, self.tokenizer)
         self.parking = Parking()

@@ -10,6 +10,7 @@ from torch import Tensor
 from stages.core.config.score import RewardModelConfig
 from stages.core.errors import InputError
 from stages.core.run import Run
+from stages.models.cpu_linear import speed_up_linear_layers
 from stages.models.loading import load_classifier, local_device, on_device, resolve_dtype
 from stages.models.parking import Parking, tensors_of
 from stages.models.reward import classify, encode_for_reward, longest_input
@@ -24,6 +25,7 @@ class RewardModelScorer(Scorer):
         folder, dtype = run.model_folder(config.model), resolve_dtype(config.dtype)
         model = load_classifier(folder, dtype, run.config.trust_remote_code, config.load_in_bits)
         self.model = on_device(model, self.device)
+        speed_up_linear_layers(self.model)
         self.tokenizer = load_tokenizer(run, config.model, config.chat_template)
         self.has_template = uses_template(self.tokenizer, config.chat_template)
         self._probe = TemplateProbe(self.tokenizer)

@@ -11,6 +11,7 @@ from stages.core.config.train import PpoConfig, TrainConfig
 from stages.core.manifest import Manifest
 from stages.core.run import Run
 from stages.core.stopwatch import timed
+from stages.models.cpu_linear import speed_up_linear_layers
 from stages.models.lora import adapter_off
 from stages.models.network import by_response
 from stages.train.memory import token_budget
@@ -113,5 +114,6 @@ class Holdings:
             self._initial_engine.callback(destroy)
         else:
             model = load().to(self.ranks.device)
+            speed_up_linear_layers(model)
             forward = by_response(model)
         return Runner(model, forward, self.config, self.ranks, self.budget)

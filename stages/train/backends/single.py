@@ -5,6 +5,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from stages.core.config.train import TrainConfig
+from stages.models.cpu_linear import speed_up_linear_layers
+from stages.models.logprobs import LogprobModel
 from stages.models.network import Forward, by_response
 from stages.models.parking import Parking, tensors_of
 from stages.train.backends.base import MOMENTS, Load, Slot, make_adamw, set_learning_rate
@@ -20,6 +22,9 @@ class SingleDevice:
         self.max_grad_norm = config.max_grad_norm or torch.inf
         self.accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision="no")
         self.model = load().to(device)
+        speed_up_linear_layers(self.model)
+        if isinstance(self.model, LogprobModel):
+            self.model.head.adds_to_gradient = self.model.head.weight.dtype == torch.float32
         self.forward: Forward = by_response(self.model)
         self.masters: dict[Tensor, Tensor] = {
             weight: weight if weight.dtype == torch.float32 else weight.detach().float().requires_grad_()

@@ -1,0 +1,96 @@
+"""Faster linear layers for fp32 weights on a CPU. Any other layer is left as it is.
+
+Shapes: N tokens, I inputs, O outputs.
+"""
+
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_SMALLEST = 1 << 16  # weights in a layer; below it the call costs more than the product
+_USUAL_ROWS = 16
+_MOST_PREPACKED_BYTES = 1 << 31
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, by the faster library where no gradient has to be recorded."""
+    if not torch.is_grad_enabled() and _is_worth_it(weight) and _is_onednn_faster():
+        return _onednn_product(weight, bias, inputs)
+    return F.linear(inputs, weight, bias)
+
+
+def speed_up_linear_layers(model: nn.Module) -> None:
+    """Their weights' gradients then go straight to `.grad`, unseen by hooks: not for DeepSpeed."""
+    for layer in _layers(model):
+        layer.forward = partial(_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+
+
+def prepack_weights(model: nn.Module) -> None:
+    """For a model that only samples: with few rows, much of a product's time goes to laying out the weight.
+
+    It is a second copy, so a large model goes without.
+    """
+    layers = _layers(model)
+    if _has_onednn() and sum(layer.weight.nbytes for layer in layers) <= _MOST_PREPACKED_BYTES:
+        for layer in layers:
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_ROWS)
+            layer.forward = partial(_onednn_product, packed, layer.bias)  # type: ignore[method-assign]
+
+
+def add_to_gradient(weight: Tensor, upstream: Tensor, inputs: Tensor) -> None:
+    """[O, I] += [N, O]ᵀ [N, I]. Autograd would write the product out, and then read it again to add it."""
+    if weight.grad is None:
+        weight.grad = upstream.T @ inputs
+    else:
+        weight.grad.addmm_(upstream.T, inputs)
+
+
+def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    found: Tensor = (_Linear.apply if torch.is_grad_enabled() else product)(inputs, weight, bias)
+    return found
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight  # itself: under gradient checkpointing, a saved tensor comes back detached
+        ctx.save_for_backward(inputs if weight.requires_grad else None)
+        return product(inputs, weight, bias).detach()  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        (inputs,), (wants_inputs, _, wants_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = upstream.reshape(-1, upstream.shape[-1])
+        if inputs is not None:
+            add_to_gradient(ctx.weight, rows, inputs.reshape(-1, inputs.shape[-1]))
+        inputs_grad = product(upstream, ctx.weight.T) if wants_inputs else None
+        return inputs_grad, None, rows.sum(0) if wants_bias else None
+
+
+def _layers(model: nn.Module) -> list[nn.Linear]:
+    return [layer for layer in model.modules() if type(layer) is nn.Linear and _is_worth_it(layer.weight)]
+
+
+def _is_worth_it(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+
+
+@cache
+def _is_onednn_faster() -> bool:
+    """torch's own choice, MKL, leaves AVX-512 unused on AMD. Not timed, so that a rerun rounds alike."""
+    cpus = Path("/proc/cpuinfo")
+    is_amd = cpus.exists() and "AuthenticAMD" in cpus.read_text()
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and _has_onednn()
+
+
+def _onednn_product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    found: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return found
