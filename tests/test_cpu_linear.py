@@ -15,6 +15,7 @@ from tests.support.objective_gradients import VARIANTS, assert_equals_plain
 @pytest.fixture(params=["mkl", "onednn"], autouse=True)
 def library(request, monkeypatch):
     monkeypatch.setattr(cpu_linear, "_SMALLEST", 0)
+    monkeypatch.setattr(cpu_linear, "_BLOCK", 5)
     monkeypatch.setattr(cpu_linear, "_is_onednn_faster", lambda: request.param == "onednn")
     return request.param
 

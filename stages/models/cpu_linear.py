@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 _SMALLEST = 1 << 16  # weights in a layer; below it the call costs more than the product
 _USUAL_ROWS = 16
+_BLOCK = 2048  # rows of a gradient that are made at once, and added while they are still in the cache
 _MOST_PREPACKED_BYTES = 1 << 31
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the faster library where no gradient has to be recorded."""
-    if not torch.is_grad_enabled() and _is_worth_it(weight) and _is_onednn_faster():
+    if not torch.is_grad_enabled() and inputs.numel() and _is_worth_it(weight) and _is_onednn_faster():
         return _onednn_product(weight, bias, inputs)
     return F.linear(inputs, weight, bias)
 
@@ -42,9 +43,12 @@ def prepack_weights(model: nn.Module) -> None:
 
 
 def add_to_gradient(weight: Tensor, upstream: Tensor, inputs: Tensor) -> None:
-    """[O, I] += [N, O]ᵀ [N, I]. Autograd would write the product out, and then read it again to add it."""
+    """[O, I] += [N, O]ᵀ [N, I], without a second tensor as large as the weight."""
     if weight.grad is None:
-        weight.grad = upstream.T @ inputs
+        weight.grad = product(upstream.T, inputs.T)
+    elif _is_worth_it(weight) and _is_onednn_faster():
+        for rows, columns in zip(weight.grad.split(_BLOCK), upstream.split(_BLOCK, 1), strict=True):
+            rows += product(columns.T, inputs.T)
     else:
         weight.grad.addmm_(upstream.T, inputs)
 
