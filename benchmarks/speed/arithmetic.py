@@ -1,12 +1,14 @@
 """The FLOPs that the work needs, and the rate at which this machine can multiply matrices."""
 
 import time
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
 from benchmarks.speed.work import Work
+from stages.models.cpu_linear import product
 
 
 def useful_flops(work: Work, samples: list[Any]) -> float:
@@ -28,15 +30,15 @@ def useful_flops(work: Work, samples: list[Any]) -> float:
 
 
 def matmul_rate() -> float:
-    """In FLOP/s: the best of several products of large square matrices."""
+    """In FLOP/s: the best of several products of large square matrices, by either side's library."""
     has_gpu = torch.cuda.is_available()
     size = 8192 if has_gpu else 2048
     matrix = torch.randn(
         size, size, dtype=torch.bfloat16 if has_gpu else None, device="cuda" if has_gpu else None
     )
-    product, times = torch.empty_like(matrix), []
-    for _ in range(10):
+    times = []
+    for multiply in 10 * (partial(torch.mm, out=torch.empty_like(matrix)), torch.no_grad()(product)):
         started = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        multiply(matrix, matrix)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)

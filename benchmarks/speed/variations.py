@@ -39,6 +39,8 @@ def fast_path(work: Work, notebook: Notebook) -> None:
     }
     if torch.cuda.is_available():
         changes["FlexAttention"] = ["train.flex_attention=false"]
+    elif torch.backends.cpu.get_cpu_capability() == "AVX512":
+        changes["AVX-512"] = ["train.env={ATEN_CPU_CAPABILITY: avx2}"]
     table = []
     for name, overrides in changes.items():
         found = _measure(work, notebook, f"without-{name.replace(' ', '-')}", *overrides)
