@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from stages.core.errors import InputError, StageError
 from stages.generate.transformers_engine import TransformersEngine
+from stages.models.loading import load_causal_lm
 from stages.report.export import export
 from stages.train import holdings
 from tests.support import plain, tiny
@@ -155,6 +156,16 @@ def test_only_the_named_layers_get_an_adapter_of_the_named_rank(project):
     for name in ("query", "lm_head"):
         with pytest.raises(InputError, match=f"'{name}' matches no linear layer.* q_proj"):
             project.run(f"train.lora.target_modules=[q_proj, {name}]")
+
+
+def test_four_bit_weights_give_the_same_logits_on_a_cpu_with_bf16_instructions(model, monkeypatch):
+    def logits(has_them):
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: has_them)
+        quantised = load_causal_lm(model, torch.float32, False, 4)
+        with torch.no_grad():
+            return quantised(torch.tensor([[5, 6, 7]], device=quantised.device)).logits
+
+    assert torch.equal(logits(True), logits(False))
 
 
 @pytest.mark.filterwarnings("ignore:MatMul8bitLt")
