@@ -81,7 +81,7 @@ def test_a_repair_cuts_its_shards_where_the_original_did(project, monkeypatch, f
 
 
 def test_no_stage_and_no_export_holds_all_the_rows(project, monkeypatch, tmp_path):
-    count, text = 240, "x" * 10_000
+    count, text = 480, "x" * 10_000  # well above the megabyte or so that a step takes at any size
     data = [
         {"prompt": f"{n}{text}", "completions": [f"a{text}", f"b{text}"], "note": text} for n in range(count)
     ]
