@@ -238,7 +238,13 @@ def test_a_loss_that_is_not_finite_is_never_published(project, monkeypatch):
     assert "train/0" not in project.plan().done
 
 
-@pytest.mark.parametrize("spoil", [lambda weight: weight[:0], lambda weight: weight * math.inf])
+def with_one(value):
+    return lambda weight: weight.detach().clone().put_(torch.tensor([3]), torch.tensor([value]))
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda weight: weight[:0], *map(with_one, (math.nan, math.inf, -math.inf))]
+)
 def test_an_empty_or_broken_tensor_is_never_published(project, monkeypatch, spoil):
     monkeypatch.setattr(
         "stages.train.backends.single.SingleDevice.read", lambda self, weight, slot: spoil(weight)

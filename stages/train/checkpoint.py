@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def save_policy(trainer: Trainer, run: Run, tokenizer: Any, folder: Path | None)
         weight = trainer.backend.read(parameter, "master")
         if folder:
             weights[name] = weight.to("cpu", model.dtype)
-            if tuple(weight.shape) != tuple(full_shape(parameter)) or not weights[name].isfinite().all():
+            if tuple(weight.shape) != tuple(full_shape(parameter)) or not _is_finite(weights[name]):
                 raise StageError(
                     f"The trained tensor {name} is incomplete or not finite, so no policy was saved."
                 )
@@ -64,6 +65,11 @@ def save_policy(trainer: Trainer, run: Run, tokenizer: Any, folder: Path | None)
     if config.trust_remote_code:
         for code in start.glob("*.py"):
             shutil.copyfile(code, folder / code.name)
+
+
+def _is_finite(weight: Tensor) -> bool:
+    """One read, where `isfinite` makes several tensors of its size. A NaN reaches both extremes."""
+    return not weight.numel() or all(map(math.isfinite, weight.aminmax()))
 
 
 def _save_tokenizer(run: Run, tokenizer: Any, folder: Path) -> None:
