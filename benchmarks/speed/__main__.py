@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--label", default="POSITIVE", help="the reward model's class")
     parser.add_argument("--steps", type=int, default=50 if torch.cuda.is_available() else 2)
-    parser.add_argument("--rounds", type=int, default=3, help="alternating pairs of runs")
+    parser.add_argument("--rounds", type=int, default=3, help="repeats of the runs that are compared")
     return parser.parse_args()
 
 
@@ -69,8 +69,8 @@ def main() -> None:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"
     print(f"{device}, multiplying at {rate / 1e9:.0f} GFLOP/s; {versions}")
     parts = {
-        "quick_start": lambda: variations.quick_start(notebook),
-        "fast_path": lambda: variations.fast_path(work("dpo"), notebook),
+        "quick_start": lambda: variations.quick_start(notebook, arguments.rounds),
+        "fast_path": lambda: variations.fast_path(work("dpo"), notebook, arguments.rounds),
         "engines": lambda: variations.engines(work("rloo"), notebook),
         "staleness": lambda: variations.staleness(work("online_dpo"), notebook),
         "sweep": lambda: variations.sweep(work("online_dpo"), notebook),

@@ -3,9 +3,11 @@
 import json
 import shutil
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from statistics import median
 from subprocess import DEVNULL, run
@@ -24,12 +26,15 @@ _BETAS = (0.1, 0.05, 0.2)
 
 
 def _measure(work: Work, notebook: Notebook, name: str, *overrides: str) -> Any:
-    """With no change, it is the first round against TRL."""
-    title = f"{work.method}-{name}" if overrides else f"{work.method}-baton-0"
-    return notebook.measure(title, partial(run_baton, work, overrides=overrides))
+    """A machine's speed drifts, so each comparison runs its own unchanged case."""
+    return notebook.measure(f"{work.method}-{name}", partial(run_baton, work, overrides=overrides))
 
 
-def fast_path(work: Work, notebook: Notebook) -> None:
+def _spread(values: Sequence[float], form: str = ".1f") -> str:
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def fast_path(work: Work, notebook: Notebook, rounds: int) -> None:
     changes = {
         "nothing": [],
         "shared prompts and packing": ["train.packing=false"],
@@ -41,19 +46,26 @@ def fast_path(work: Work, notebook: Notebook) -> None:
         changes["FlexAttention"] = ["train.flex_attention=false"]
     elif torch.backends.cpu.get_cpu_capability() == "AVX512":
         changes["AVX-512"] = ["train.env={ATEN_CPU_CAPABILITY: avx2}"]
-    table = []
-    for name, overrides in changes.items():
-        found = _measure(work, notebook, f"without-{name.replace(' ', '-')}", *overrides)
-        figures = (found["steady"], found["busy"]["reference"], found["trainer_gb"], found["gpu_gb"])
-        table.append([name, *(f"{figure:.1f}" for figure in figures)])
+    runs: dict[str, list[Any]] = {name: [] for name in changes}
+    for number, (name, overrides) in product(range(rounds), changes.items()):
+        runs[name].append(_measure(work, notebook, f"without-{name.replace(' ', '-')}-{number}", *overrides))
+    table = [
+        [
+            name,
+            _spread([one["steady"] for one in found]),
+            f"{median(one['busy']['reference'] for one in found):.1f}",
+            *(f"{max(one[key] for one in found):.1f}" for key in ("trainer_gb", "gpu_gb")),
+        ]
+        for name, found in runs.items()
+    ]
     header = ["Switched off", "Steady, s", "Of that, the stored reference pass", "Trainer, GB", "GPU, GB"]
     print_table(f"{work.method}: the fast path", header, table)
 
 
 def engines(work: Work, notebook: Notebook) -> None:
-    table, default = [], "vllm" if torch.cuda.is_available() and find_spec("vllm") else "transformers"
+    table = []
     for engine in ["transformers", *["vllm"] * bool(find_spec("vllm"))]:
-        found = _measure(work, notebook, engine, *[f"generate.engine={engine}"] * (engine != default))
+        found = _measure(work, notebook, engine, f"generate.engine={engine}")
         tokens, seconds = sum(len(response) for _, response in found["samples"]), found["busy"]["generate"]
         figures = (seconds, tokens / seconds, found["steady"], found["wall"] - found["steady"])
         table.append([engine, *(f"{figure:.1f}" for figure in figures)])
@@ -65,7 +77,7 @@ def staleness(work: Work, notebook: Notebook) -> None:
     """With first loads left in, since overlapping stages hide them from each other."""
     table, kinds = [], (["generate"], ["scorer", "score"], ["reference", "train"])
     for lag in (0, 1):
-        found = _measure(work, notebook, "stale", *[f"staleness={lag}"] * lag)
+        found = _measure(work, notebook, f"staleness-{lag}", f"staleness={lag}")
         shares = (sum(found["spent"][kind] for kind in own) / found["span"] for own in kinds)
         table.append([lag, f"{found['span']:.1f}", *(f"{share:.0%}" for share in shares)])
     header = ["Staleness", "Seconds", "generate busy", "score busy", "train busy"]
@@ -91,7 +103,7 @@ def sweep(work: Work, notebook: Notebook) -> None:
     print_table(f"{work.method}: three betas, with start-up", ["Run directory", "Seconds", "In all"], table)
 
 
-def quick_start(notebook: Notebook) -> None:
+def quick_start(notebook: Notebook, rounds: int) -> None:
     def seconds(folder: Path, *arguments: str) -> float:
         started = time.perf_counter()
         run([*BATON, *arguments], cwd=folder, stdout=DEVNULL, check=True)
@@ -107,12 +119,17 @@ def quick_start(notebook: Notebook) -> None:
         shutil.rmtree(folder / "runs")
         return found | {"wall": wall, "commands": commands}
 
-    found = notebook.measure("quick-start", measure)
+    def overhead(found: dict[str, Any]) -> float:
+        return float(1 - found["model"] / found["steady"])
+
+    runs = sorted((notebook.measure(f"quick-start-{at}", measure) for at in range(rounds)), key=overhead)
+    found = runs[rounds // 2]
     steady, parts = found["steady"], dict(found["outside_models"])
     parts["between steps"] = steady - sum(found["busy"].values())
     parts["all"] = steady - found["model"]
     table = [[name, f"{value:.1f}", f"{value / steady:.1%}"] for name, value in parts.items()]
     title = f"The quick start: {found['wall']:.0f} s, of which {steady:.0f} are steady"
     print_table(title, ["Outside model compute", "Seconds", "Share"], table)
+    print(f"\nThat is the middle run of {rounds}: {_spread([overhead(one) for one in runs], '.1%')}.")
     table = [[f"`baton {name}`", f"{value:.2f}"] for name, value in found["commands"].items()]
     print_table("Commands on that finished run", ["Command", "Seconds, median of 5"], table)
