@@ -14,7 +14,7 @@ import torch
 from benchmarks.speed.arithmetic import useful_flops
 from benchmarks.speed.baton_side import run_baton
 from benchmarks.speed.data import write_rows
-from benchmarks.speed.notebook import Notebook, print_table
+from benchmarks.speed.notebook import Notebook, print_table, spread
 from benchmarks.speed.process import run_watched
 from benchmarks.speed.work import PROMPTS_PER_STEP, SAMPLES, Work
 from stages.generate.vllm_engine import engine_environment
@@ -125,4 +125,4 @@ def compare(work: Work, notebook: Notebook, rounds: int, rate: float) -> None:
 
 def _ratio(pairs: list[tuple[Any, Any]], key: str) -> str:
     ratios = [theirs[key] / ours[key] for ours, theirs in pairs]
-    return f"{median(ratios):.2f} times as fast (from {min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{spread(ratios, '.2f')} times as fast"

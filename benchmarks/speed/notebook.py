@@ -3,8 +3,9 @@
 import json
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks.speed.process import Failed
@@ -30,6 +31,10 @@ class Notebook:
                 found = {"failed": str(failure)}
             file.write_text(json.dumps(found))
         return json.loads(file.read_text())
+
+
+def spread(values: Sequence[float], form: str = ".1f") -> str:
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def print_table(title: str, header: list[str], rows: list[list[Any]]) -> None:

@@ -3,7 +3,6 @@
 import json
 import shutil
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.speed.baton_side import BATON, run_baton, timings
-from benchmarks.speed.notebook import Notebook, print_table
+from benchmarks.speed.notebook import Notebook, print_table, spread
 from benchmarks.speed.process import run_watched
 from benchmarks.speed.work import Work
 from stages.core.plan import Plan
@@ -28,10 +27,6 @@ _BETAS = (0.1, 0.05, 0.2)
 def _measure(work: Work, notebook: Notebook, name: str, *overrides: str) -> Any:
     """A machine's speed drifts, so each comparison runs its own unchanged case."""
     return notebook.measure(f"{work.method}-{name}", partial(run_baton, work, overrides=overrides))
-
-
-def _spread(values: Sequence[float], form: str = ".1f") -> str:
-    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def fast_path(work: Work, notebook: Notebook, rounds: int) -> None:
@@ -52,7 +47,7 @@ def fast_path(work: Work, notebook: Notebook, rounds: int) -> None:
     table = [
         [
             name,
-            _spread([one["steady"] for one in found]),
+            spread([one["steady"] for one in found]),
             f"{median(one['busy']['reference'] for one in found):.1f}",
             *(f"{max(one[key] for one in found):.1f}" for key in ("trainer_gb", "gpu_gb")),
         ]
@@ -130,6 +125,6 @@ def quick_start(notebook: Notebook, rounds: int) -> None:
     table = [[name, f"{value:.1f}", f"{value / steady:.1%}"] for name, value in parts.items()]
     title = f"The quick start: {found['wall']:.0f} s, of which {steady:.0f} are steady"
     print_table(title, ["Outside model compute", "Seconds", "Share"], table)
-    print(f"\nThat is the middle run of {rounds}: {_spread([overhead(one) for one in runs], '.1%')}.")
+    print(f"\nThat is the middle run of {rounds}: {spread([overhead(one) for one in runs], '.1%')}.")
     table = [[f"`baton {name}`", f"{value:.2f}"] for name, value in found["commands"].items()]
     print_table("Commands on that finished run", ["Command", "Seconds, median of 5"], table)
