@@ -182,7 +182,7 @@ def _load(
         _zero_noise(module)
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        # On such a CPU bitsandbytes would repack 4-bit weights for good, in bf16, and fail on many widths.
+        # With AVX512-bf16, bitsandbytes repacks 4-bit weights for good, in bf16, and fails on many widths.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     return model.eval(), new
